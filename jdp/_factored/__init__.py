@@ -1,0 +1,1 @@
+"""The forms a per-example gradient takes, with their norms and weighted sums."""

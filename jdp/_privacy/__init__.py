@@ -1,0 +1,1 @@
+"""Sampling, clipping, noise and accounting. Nothing here imports the gradient rewriter."""
