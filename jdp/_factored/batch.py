@@ -1,0 +1,64 @@
+"""Batches, and the private fields by which a plan recognises its own."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Origin:
+    """Where a batch came from.
+
+    Both arrays have one row for each row of the batch, and zeros in the padding, so that
+    whatever shards or pads a batch can treat all its leaves alike.
+    """
+
+    ids: Any
+    """uint32 [B, 2]: the low and high words of each record's position plus one."""
+    stamp: Any
+    """uint32 [B, words]: the same in every row; see `jdp._privacy.stamps`."""
+    seed: Any
+    """uint32 [B, 2]: the same in every row; secret randomness for the model's keys."""
+    plan: str = dataclasses.field(metadata={"static": True})
+    """The fingerprint of the plan."""
+
+    @property
+    def sampled(self) -> jax.Array:
+        """Which rows hold a record."""
+        return jnp.any(self.ids != 0, axis=-1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Examples with a mask. Rows whose mask is false contribute nothing.
+
+    Attributes:
+        examples: A pytree of arrays with a leading example axis.
+        mask: One boolean for each row.
+    """
+
+    examples: Any
+    mask: Any
+    _origin: Origin | None = dataclasses.field(default=None, repr=False)
+
+    def replace(self, **changes: Any) -> "Batch":
+        """Returns a copy with other `examples` or `mask`, which its plan still accepts.
+
+        Row i of the new examples must depend on row i of the old ones alone.
+        """
+        return dataclasses.replace(self, **changes)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """The records of each user in a batch. Their losses are averaged before clipping."""
+
+    values: Any
+    """A pytree of arrays shaped [users, records, ...]."""
+    mask: Any
+    """Booleans shaped [users, records]."""
