@@ -1,0 +1,83 @@
+"""Turns the pieces of a dataset into NumPy arrays that JAX will accept unchanged in meaning."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether `value` is a PyTorch tensor, without importing PyTorch."""
+    return hasattr(type(value), "detach") and hasattr(value, "shape")
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    """`value` as a numeric array. A NumPy array, memory-mapped or not, is never copied."""
+    if hasattr(value, "iloc"):
+        if value.ndim == 1:
+            return as_array(value.to_numpy(), name)
+        # Column by column, since pandas turns a mixture of booleans and numbers into objects.
+        return np.column_stack([as_array(v, f"{name}[{key!r}]") for key, v in value.items()])
+    if is_tensor(value):
+        value = value.detach().cpu()
+        if str(value.dtype) == "torch.bfloat16":
+            return value.float().numpy().astype(jnp.bfloat16)
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries, which JAX would ignore. Use `.filled(...)`.")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is ragged. Pad or crop its rows to one length.") from error
+    except TypeError as error:
+        raise TypeError(f"{name} cannot be read as a NumPy array: {error}") from error
+    if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype.type, jnp.floating):
+        held = type(array.flat[0]).__name__ if array.size else array.dtype
+        raise TypeError(
+            f"{name} holds {held} values (dtype {array.dtype}), but JAX needs arrays of numbers. "
+            "Encode it as numbers of one shape, or leave it out."
+        )
+    return array
+
+
+def check_range(array: np.ndarray, name: str) -> None:
+    """Refuses 64-bit integers that would wrap around when JAX narrows them to 32 bits."""
+    if array.dtype.kind not in "iu" or array.dtype.itemsize < 8 or not array.size:
+        return
+    limits = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")))
+    if array.min() < limits.min or array.max() > limits.max:
+        raise ValueError(
+            f"{name} holds integers outside the range of {limits.dtype}, which JAX would silently "
+            "wrap around. Renumber them, convert them to floats, or set jax_enable_x64."
+        )
+
+
+def as_record(record: Any, name: str) -> Any:
+    """One record as a pytree of arrays. Lists of numbers are arrays, and other lists are nodes."""
+    if isinstance(record, list) and _holds_numbers(record):
+        return as_array(record, name)
+    children, structure = split(record)
+    if structure is None:
+        return as_array(record, name)
+    return structure.unflatten([as_record(child, name + key) for key, child in children])
+
+
+def split(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
+    """A pytree's children with their keys, and the node that joins them, or None for a leaf."""
+    if isinstance(tree, (np.ndarray, *NUMBERS)):
+        return [], None
+    if isinstance(tree, Mapping) and jax.tree_util.all_leaves([tree]):
+        tree = dict(tree)  # Such as a tokenizer's output, or an .npz file.
+    if jax.tree_util.all_leaves([tree]):
+        return [], None
+    children, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    return [(jax.tree_util.keystr(path), child) for path, child in children], structure
+
+
+def _holds_numbers(values: list) -> bool:
+    return all(isinstance(value, NUMBERS) for value in values) or all(
+        isinstance(value, list) and _holds_numbers(value) for value in values
+    )

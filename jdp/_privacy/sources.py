@@ -1,0 +1,281 @@
+"""Random access to data as people hold it, which is what Poisson sampling needs."""
+
+import abc
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdp._privacy import leaves
+
+_LARGEST_SCAN = 2**30  # Bytes. Array data up to this size is digested whole.
+_CHUNK = 2**24  # Bytes that are digested at a time.
+_DIGESTED_ROWS = 256
+_PROBED_ROWS = 8
+
+
+class Source(abc.ABC):
+    """A dataset whose rows can be read by position."""
+
+    holds_arrays = False
+    """Whether the rows lie in arrays, so that reading all of them is cheap and repeatable."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of rows."""
+
+    @abc.abstractmethod
+    def take(self, positions: np.ndarray) -> Any:
+        """The rows at `positions`, as a pytree of NumPy arrays with that leading axis."""
+
+    def digest(self) -> str | None:
+        """A hash of the values, or None if they differ from one reading to the next."""
+        row_bytes = sum(math.prod(x.shape[1:]) * x.itemsize for x in jax.tree.leaves(_empty(self)))
+        whole = self.holds_arrays and row_bytes * len(self) <= _LARGEST_SCAN
+        count = len(self) if whole else _DIGESTED_ROWS
+        chunk = max(_CHUNK // max(row_bytes, 8), 1)
+        first = _digest(self, count, chunk)
+        return first if self.holds_arrays or first == _digest(self, count, chunk) else None
+
+
+def as_source(data: Any, size: int | None = None) -> Source:
+    """Wraps `data` for reading by position.
+
+    Args:
+        data: An array (NumPy, memory-mapped, JAX, PyTorch or pandas), an object with `__len__` and
+            `__getitem__` that returns one record, a list of records, or a pytree of any of these,
+            whose leaves are columns of one length. A `Source` is returned as it is.
+        size: The expected number of rows. It only decides whether a list holds records or
+            columns: the caller checks the length.
+    """
+    source = _wrap(data, "data", size)
+    if source is None:
+        raise ValueError(f"data must hold at least one array, but it is {data!r}.")
+    return source
+
+
+def fingerprint(source: Source) -> dict[str, Any]:
+    """What a checkpoint compares to see that the data changed, as plain JSON values.
+
+    Dtypes and values are those that JAX will see, so the container does not matter. The digest
+    covers every row of arrays up to 1 GiB, and 256 evenly spread rows of anything else. It is None
+    if reading twice gives different records. It is computed without noise: never publish it.
+    """
+    described = {
+        jax.tree_util.keystr(path, simple=True, separator="/"): (
+            f"{jax.dtypes.canonicalize_dtype(leaf.dtype).name}{list(leaf.shape[1:])}"
+        )
+        for path, leaf in jax.tree.leaves_with_path(_empty(source))
+    }
+    return {"length": len(source), "leaves": described, "digest": source.digest()}
+
+
+class _Array(Source):
+    holds_arrays = True
+
+    def __init__(self, value: Any, name: str):
+        self._array, self._name = leaves.as_array(value, name), name
+        if self._array.ndim == 0:
+            raise ValueError(
+                f"{name} is a scalar, but each leaf of the data needs one row for each example. "
+                "Pass constants to the loss by closure, and records in a list, not a tuple."
+            )
+        self._checked = not isinstance(value, np.memmap) or value.nbytes <= _LARGEST_SCAN
+        if self._checked:
+            leaves.check_range(self._array, name)
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        rows = self._array[np.asarray(positions, np.intp)]
+        if not self._checked:
+            leaves.check_range(rows, self._name)
+        return rows.astype(_native(rows.dtype), copy=False)
+
+
+class _Columns(Source):
+    def __init__(self, structure: Any, columns: Sequence[Source | None], length: int):
+        self._structure, self._columns, self._length = structure, columns, length
+        self.holds_arrays = all(column is None or column.holds_arrays for column in columns)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def take(self, positions: np.ndarray) -> Any:
+        return self._structure.unflatten(
+            [None if column is None else column.take(positions) for column in self._columns]
+        )
+
+
+class _Indexed(Source):
+    """Reads one record at a time. A few records fix the shapes and dtypes of every batch."""
+
+    def __init__(self, dataset: Any, name: str):
+        self._dataset, self._name, self._length = dataset, name, len(dataset)
+        if not self._length:
+            raise ValueError(f"{name} has no records.")
+        self._probe = _stack(dataset, _spread(self._length, _PROBED_ROWS), name)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def take(self, positions: np.ndarray) -> Any:
+        if not len(positions):
+            return jax.tree.map(lambda leaf: leaf[:0].copy(), self._probe)
+        return _stack(self._dataset, positions, self._name, self._probe)
+
+
+def _wrap(data: Any, name: str, size: int | None) -> Source | None:
+    """The source for a part of the data, or None if that part has no leaves."""
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, list) and not _holds_columns(data, name, size):
+        if not data:
+            raise ValueError(f"{name} has no records.")
+        if all(isinstance(record, leaves.NUMBERS) for record in data):
+            return _Array(data, name)
+        arrays, structure = jax.tree.flatten(_stack(data, range(len(data)), name))
+        return _Columns(structure, [_Array(array, name) for array in arrays], len(data))
+    children, structure = leaves.split(data)
+    if structure is None:
+        return _wrap_leaf(data, name)
+    columns = [_wrap(child, name + key, size) for key, child in children]
+    lengths = {
+        name + key: len(column)
+        for (key, _), column in zip(children, columns, strict=True)
+        if column is not None
+    }
+    if not lengths:
+        return None
+    first, length = next(iter(lengths.items()))
+    for other, other_length in lengths.items():
+        if other_length != length:
+            raise ValueError(
+                f"The leaves of the data must have one length, but {first} has {length} rows and "
+                f"{other} has {other_length}."
+            )
+    return _Columns(structure, columns, length)
+
+
+def _wrap_leaf(data: Any, name: str) -> Source:
+    arrays = (np.ndarray, jax.Array, str, bytes, *leaves.NUMBERS)
+    if isinstance(data, arrays) or leaves.is_tensor(data) or hasattr(data, "iloc"):
+        return _Array(data, name)
+    kind = type(data)
+    if hasattr(kind, "toarray"):
+        raise TypeError(f"{name} is a sparse matrix. Pass `{name}.toarray()` instead.")
+    # PyTorch's and Hugging Face's streams have a `__getitem__` that does not return records.
+    streams = any(base.__name__ == "IterableDataset" for base in kind.__mro__)
+    if hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not streams:
+        return _Indexed(data, name)
+    if isinstance(data, Iterable):
+        fix = "its `.dataset`" if hasattr(data, "dataset") else "the data behind it"
+        raise TypeError(
+            f"{name} is a {kind.__name__}, which can only be read in its own order, so it cannot "
+            "be Poisson-sampled: the privacy guarantee needs every step to draw each example "
+            f"independently from the whole dataset. Pass {fix}, as arrays or as an object with "
+            "`__len__` and `__getitem__`."
+        )
+    raise TypeError(
+        f"{name} must be an array or have `__len__` and `__getitem__`, but it is a {kind.__name__}."
+    )
+
+
+def _holds_columns(data: list, name: str, size: int | None) -> bool:
+    """Whether a list is like `[x, y]`, and not like `[record, record, ...]`."""
+    if not data or (rows := _length(data[0])) is None:
+        return False
+    if size is not None and (rows == size) != (len(data) == size):
+        return rows == size
+    if any(_length(item) != rows for item in data):
+        return False
+    if size is not None and rows != size:
+        return rows > len(data)  # Neither fits. The caller reports the likelier length.
+    raise ValueError(
+        f"{name} is a list that could be {len(data)} records, or {len(data)} columns of {rows} "
+        "rows. Pass columns as a tuple, or stack the records into arrays."
+    )
+
+
+def _length(tree: Any) -> int | None:
+    """The length that all of a pytree's leaves share, if they do."""
+    children, structure = ([], None) if isinstance(tree, list) else leaves.split(tree)
+    if structure is not None:
+        lengths = {_length(child) for _, child in children if child is not None}
+        return lengths.pop() if len(lengths) == 1 else None
+    try:
+        return None if isinstance(tree, str | bytes) else len(tree)
+    except TypeError:
+        return None
+
+
+def _stack(dataset: Any, positions: Iterable[int], name: str, like: Any = None) -> Any:
+    """Reads and stacks records, which must agree with each other and with the batch `like`."""
+    structure = None if like is None else jax.tree.structure(like)
+    shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(like)]
+    rows = []
+    for position in map(int, positions):
+        where = f"{name}[{position}]"
+        record = leaves.as_record(dataset[position], where)
+        row, found = jax.tree.flatten(record)
+        if not row:
+            raise ValueError(f"{where} holds no arrays: it is {record!r}. Remove such records.")
+        if structure is None:
+            structure, shapes = found, [leaf.shape for leaf in row]
+        if structure != found:
+            raise ValueError(f"{where} has the structure {found}, but {name}[0] has {structure}.")
+        for index, (leaf, shape) in enumerate(zip(row, shapes, strict=True)):
+            if leaf.shape != shape:
+                key = _keys(record)[index]
+                raise ValueError(
+                    f"The records are ragged: {where}{key} has shape {leaf.shape}, but "
+                    f"{name}[0]{key} has {shape}. Pad or crop them to one shape."
+                )
+        rows.append(row)
+
+    columns = [np.stack(column) for column in zip(*rows, strict=True)]
+    dtypes = [_native(leaf.dtype) for leaf in jax.tree.leaves(columns if like is None else like)]
+    for key, column, dtype in zip(_keys(record), columns, dtypes, strict=True):
+        leaves.check_range(column, f"{name}[...]{key}")
+        if not np.can_cast(column.dtype, dtype, "same_kind" if dtype.kind == "f" else "safe"):
+            raise TypeError(
+                f"{name}[...]{key} is {dtype} in some records and {column.dtype} in others. "
+                "Give it one dtype."
+            )
+    return found.unflatten([x.astype(d, copy=False) for x, d in zip(columns, dtypes, strict=True)])
+
+
+def _keys(tree: Any) -> list[str]:
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def _native(dtype: np.dtype) -> np.dtype:
+    """`dtype` in this machine's byte order, the only one that JAX accepts."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _empty(source: Source) -> Any:
+    return source.take(np.zeros(0, np.intp))
+
+
+def _spread(length: int, count: int) -> np.ndarray:
+    """Up to `count` evenly spaced positions, from the first to the last."""
+    if length <= count:
+        return np.arange(length)
+    return np.array([i * (length - 1) // (count - 1) for i in range(count)])
+
+
+def _digest(source: Source, count: int, chunk: int) -> str:
+    """Hashes `count` evenly spaced rows leaf by leaf, so that `chunk` does not matter."""
+    hashes = [hashlib.sha256() for _ in jax.tree.leaves(_empty(source))]
+    positions = _spread(len(source), count)
+    for start in range(0, len(positions), chunk):
+        rows = jax.tree.leaves(source.take(positions[start : start + chunk]))
+        for state, leaf in zip(hashes, rows, strict=True):
+            with np.errstate(over="ignore"):
+                state.update(leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)).tobytes())
+    return hashlib.sha256(b"".join(state.digest() for state in hashes)).hexdigest()
