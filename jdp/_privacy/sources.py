@@ -215,7 +215,7 @@ def _length(tree: Any) -> int | None:
 
 def _stack(dataset: Any, positions: Iterable[int], name: str, like: Any = None) -> Any:
     """Reads and stacks records, which must agree with each other and with the batch `like`."""
-    structure = None if like is None else jax.tree.structure(like)
+    structure: Any = None if like is None else jax.tree.structure(like)
     shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(like)]
     rows = []
     for position in map(int, positions):
@@ -246,7 +246,9 @@ def _stack(dataset: Any, positions: Iterable[int], name: str, like: Any = None) 
                 f"{name}[...]{key} is {dtype} in some records and {column.dtype} in others. "
                 "Give it one dtype."
             )
-    return found.unflatten([x.astype(d, copy=False) for x, d in zip(columns, dtypes, strict=True)])
+    return structure.unflatten(
+        [x.astype(dtype, copy=False) for x, dtype in zip(columns, dtypes, strict=True)]
+    )
 
 
 def _keys(tree: Any) -> list[str]:

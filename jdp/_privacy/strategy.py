@@ -61,7 +61,8 @@ def best_bands(
 ) -> int:
     """The number of bands, up to `most`, with the least σ² × `error` at the given ε and δ.
 
-    It tries powers of two, and then narrows down around the best count so far.
+    It tries powers of two, and then narrows down around the best count so far. The cost is nearly
+    flat there, so a count further off may be a little better.
     """
     steps = _checks.integer("steps", steps)
     event_for = functools.partial(
@@ -85,9 +86,11 @@ def best_bands(
         below = max((bands for bands in costs if bands < best), default=best)
         above = min((bands for bands in costs if bands > best), default=best)
         nearby = {(below + best) // 2, (best + above + 1) // 2}
-        # The cost drops wherever one more band saves a round, so try those counts too.
+        # The cost is jagged: it drops wherever one more band saves a round.
         rounds = math.ceil(steps / best)
-        nearby |= {math.ceil(steps / max(rounds + change, 1)) for change in (-1, 0, 1)}
+        for change in range(-3, 4):
+            nearby.add(max(best + change, 1))
+            nearby.add(math.ceil(steps / max(rounds + change, 1)))
         untried = sorted(bands for bands in nearby if bands <= top and bands not in costs)
         if not untried:
             return best
