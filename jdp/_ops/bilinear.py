@@ -99,15 +99,22 @@ def _contract(weight: jax.Array, a: jax.Array, b: jax.Array, axes: tuple[int, in
     return lax.dot_general(half, a, (((1 if axes[0] < free else 2,), (1,)), ((0,), (0,))))
 
 
-def _sum_of_outer_products(*factors: jax.Array) -> jax.Array:
+def _sharding(weight: jax.Array, order: tuple[int, ...] = (0, 1, 2)) -> jax.NamedSharding | None:
+    """The weight's sharding, which a sum over sharded positions must state on an explicit mesh."""
+    sharding = jax.typeof(weight).sharding
+    if not sharding.mesh.explicit_axes:
+        return None
+    return sharding.update(spec=jax.P(*(sharding.spec[axis] for axis in order)))
+
+
+def _weight_cotangent(weight: jax.Array, *factors: jax.Array) -> jax.Array:
     """`nk,ni,nj->kij`, starting from the two shortest factors."""
-    last = max((2, 0, 1), key=lambda axis: factors[axis].shape[1])
-    first, second = (axis for axis in range(3) if axis != last)
-    pair, over_positions = _outer(factors[first], factors[second]), (((0,), (0,)), ((), ()))
-    if last == 0:
-        return lax.dot_general(factors[last], pair, over_positions)
-    product = lax.dot_general(pair, factors[last], over_positions)
-    return product if last == 2 else product.transpose(0, 2, 1)
+    last = max((2, 0, 1), key=lambda axis: weight.shape[axis])
+    pair = _outer(*(factor for axis, factor in enumerate(factors) if axis != last))
+    a, b = (factors[0], pair) if last == 0 else (pair, factors[last])
+    order = (0, 2, 1) if last == 1 else (0, 1, 2)
+    product = lax.dot_general(a, b, (((0,), (0,)), ((), ())), out_sharding=_sharding(weight, order))
+    return product.transpose(order)
 
 
 def _aligned_value(
@@ -124,7 +131,7 @@ def _aligned_backward(saved: tuple, g: jax.Array) -> tuple:
         d_x1, d_x2 = jnp.einsum("nij,nj->ni", form, x2), jnp.einsum("nij,ni->nj", form, x1)
     else:
         d_x1, d_x2 = _contract(weight, g, x2, (0, 2)), _contract(weight, g, x1, (0, 1))
-    return d_x1, d_x2, _sum_of_outer_products(g, x1, x2), None if bias is None else g.sum(0)
+    return d_x1, d_x2, _weight_cotangent(weight, g, x1, x2), None if bias is None else g.sum(0)
 
 
 _aligned = jax.custom_vjp(_aligned_value)
@@ -146,7 +153,9 @@ def _crossed_backward(saved: tuple, g: jax.Array) -> tuple:
     return (
         jnp.einsum("npqk,nqj,kij->npi", g, x2, weight, optimize="optimal"),
         jnp.einsum("npqk,npi,kij->nqj", g, x1, weight, optimize="optimal"),
-        jnp.einsum("npqk,npi,nqj->kij", g, x1, x2, optimize="optimal"),
+        jnp.einsum(
+            "npqk,npi,nqj->kij", g, x1, x2, optimize="optimal", out_sharding=_sharding(weight)
+        ),
         None if bias is None else g.sum((0, 1, 2)),
     )
 

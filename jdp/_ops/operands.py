@@ -21,7 +21,7 @@ def promote(*operands: Any) -> list[Any]:
 
 def vary_alike(*arrays: Any) -> list[Any]:
     """Inside `jax.shard_map`, marks each array as varying wherever any of them does."""
-    varying = [frozenset() if x is None else jax.typeof(x).manual_axis_type.varying for x in arrays]
+    varying = [_varying_axes(x) for x in arrays]
     union = frozenset().union(*varying)
     return [
         x
@@ -29,6 +29,10 @@ def vary_alike(*arrays: Any) -> list[Any]:
         else jax.lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying")
         for x, own in zip(arrays, varying, strict=True)
     ]
+
+
+def _varying_axes(x: jax.Array | None) -> frozenset:
+    return frozenset() if x is None else jax.typeof(x).manual_axis_type.varying
 
 
 def is_differentiable(x: jax.Array) -> bool:
