@@ -1,0 +1,115 @@
+"""One training step in each library: gradient, clipping, noise and an SGD update."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from timing import Step, compare, compile_step
+from workloads import Workload
+
+CLIP = 1.0
+NOISE_MULTIPLIER = 1.0
+LEARNING_RATE = 1e-3  # Small enough that the parameters stay finite however long a run is.
+
+
+def batch_size(workload: Workload) -> int:
+    return len(jax.tree.leaves(workload.batch)[0])
+
+
+def _step(workload: Workload, grad: Callable[..., Any], *chain: Any) -> Step:
+    tx = optax.chain(*chain, optax.sgd(LEARNING_RATE))
+
+    def update(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(grad(params, batch), state, params)
+        return optax.apply_updates(params, updates), state
+
+    return compile_step(update, workload.params, tx.init(workload.params), workload.batch)
+
+
+def non_private(workload: Workload, grad: Callable[..., Any] = jax.grad) -> Step:
+    """The baseline: `jax.grad` of the summed batch loss."""
+
+    def total(params: Any, batch: Any) -> jax.Array:
+        return jax.vmap(workload.loss, (None, 0))(params, batch).sum()
+
+    return _step(workload, grad(total), optax.scale(1 / batch_size(workload)))
+
+
+def with_jdp(workload: Workload, clip: Any = CLIP, noise: float = NOISE_MULTIPLIER) -> Step:
+    import jdp
+
+    privatize = jdp.privatize(
+        clip=clip, noise_multiplier=noise, expected_batch_size=batch_size(workload)
+    )
+    return _step(workload, jdp.per_example_grad(workload.loss), privatize)
+
+
+def with_optax(workload: Workload, noise: float = NOISE_MULTIPLIER) -> Step:
+    aggregate = optax.contrib.differentially_private_aggregate(CLIP, noise, jax.random.key(0))
+    return _step(workload, jax.vmap(jax.grad(workload.loss), (None, 0)), aggregate)
+
+
+def with_jax_privacy(
+    workload: Workload, microbatch_size: int | None, noise: float = NOISE_MULTIPLIER
+) -> Step:
+    import jax_privacy
+
+    grad = jax_privacy.clipped_grad(
+        workload.loss, l2_clip_norm=CLIP, keep_batch_dim=False, microbatch_size=microbatch_size
+    )
+    add_noise = jax_privacy.noise_addition.gaussian_privatizer(
+        stddev=noise * CLIP, prng_key=jax.random.key(0)
+    )
+    return _step(workload, grad, add_noise, optax.scale(1 / batch_size(workload)))
+
+
+def with_opacus(workload: Workload, model: str, mode: str, noise: float = NOISE_MULTIPLIER) -> Step:
+    import torch_twins
+
+    return torch_twins.opacus_step(model, workload, mode, CLIP, noise, LEARNING_RATE)
+
+
+class Contender(NamedTuple):
+    label: str
+    module: str  # The contender is skipped unless this can be imported.
+    settings: dict[str, Callable[..., Step]]  # Each is measured, and the fastest counts.
+
+
+CONTENDERS = {
+    "jdp": Contender("jdp", "jdp", {"defaults": with_jdp}),
+    "optax": Contender("optax", "optax", {"defaults": with_optax}),
+    "jax-privacy": Contender(
+        "JAX Privacy",
+        "jax_privacy",
+        {
+            f"microbatch {size or 'none'}": partial(with_jax_privacy, microbatch_size=size)
+            for size in (None, 8, 1)
+        },
+    ),
+    "opacus": Contender(
+        "Opacus", "opacus", {mode: partial(with_opacus, mode=mode) for mode in ("ghost", "hooks")}
+    ),
+}
+
+
+def warm_up(*builders: Callable[[Workload], Step]) -> None:
+    """Takes each step on a toy model, so that no timing includes imports or compiler start-up."""
+
+    def loss(params: Any, x: jax.Array) -> jax.Array:
+        return jnp.tanh(x @ params["weight"]).sum()
+
+    toy = Workload(loss, {"weight": jnp.zeros((8, 8))}, jnp.ones((8, 8)))
+    for build in builders:
+        build(toy).run(1)
+
+
+def against_non_private(
+    workload: Workload, build: Callable[[Workload], Step], seconds: float
+) -> dict[str, Any]:
+    """Times the JAX step that `build` makes beside the non-private one."""
+    warm_up(non_private, build)
+    step = build(workload)
+    return compare(non_private(workload), step, seconds)

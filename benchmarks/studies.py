@@ -1,0 +1,164 @@
+"""Studies of how jdp's cost scales. Each prints a Markdown table.
+
+A pair such as "12.0 / 10.0" is jdp's figure / the baseline's. The baseline is the non-private step,
+except in `rules`, where it is the private step with `clip=1.0`.
+"""
+
+import argparse
+import inspect
+import itertools
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+from contenders import against_non_private, non_private, warm_up, with_jdp
+from timing import COLUMNS, cells, compare, isolated, print_table, problem
+from workloads import WORKLOADS, Workload
+
+import jdp
+
+VOCABULARY = 1024
+TOKENS_PER_BATCH = 4096
+RULES = {
+    "PerLayer(1.0)": lambda: jdp.PerLayer(1.0),
+    "Automatic()": lambda: jdp.Automatic(),
+    "Adaptive()": lambda: jdp.Adaptive(),
+}
+
+
+class Transformer(nn.Module):
+    width: int
+    depth: int
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        embed = nn.Embed(VOCABULARY, self.width)
+        x, causal = embed(tokens), nn.make_causal_mask(tokens)
+        for _ in range(self.depth):
+            x += nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x), mask=causal)
+            x += nn.Dense(self.width)(nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
+        return embed.attend(nn.LayerNorm()(x))
+
+
+def transformer(*, width: int, depth: int, length: int, batch_size: int) -> Workload:
+    model = Transformer(width, depth)
+
+    def loss(params: Any, tokens: jax.Array) -> jax.Array:
+        logits = model.apply(params, tokens[:-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
+
+    tokens = jax.random.randint(jax.random.key(0), (batch_size, length + 1), 0, VOCABULARY)
+    return Workload(loss, model.init(jax.random.key(1), tokens[0, :2]), tokens)
+
+
+def _ratio(result: dict[str, Any], key: str) -> str:
+    value, baseline = result[key], result[f"baseline_{key}"]
+    return f"{value / baseline:.2f}×" if value and baseline else "–"
+
+
+def batch(model: str, size: int, seconds: float) -> dict[str, Any]:
+    result = against_non_private(WORKLOADS[model](size), with_jdp, seconds)
+    return {"cells": [*cells(result), _ratio(result, "temp_bytes")]}
+
+
+def sequence(length: int, size: int, seconds: float) -> dict[str, Any]:
+    workload = transformer(width=256, depth=2, length=length, batch_size=size)
+    rows = jdp.explain(*workload).rows
+    # Attention biases have two axes as well, so matrices are told apart by name.
+    forms = [row.form for row in rows if "kernel" in row.path or "embedding" in row.path]
+    result = against_non_private(workload, with_jdp, seconds)
+    return {"cells": [*cells(result), f"{forms.count('factored')} of {len(forms)}"]}
+
+
+def depth(layers: int, seconds: float) -> dict[str, Any]:
+    workload = transformer(width=64, depth=layers, length=16, batch_size=8)
+    result = against_non_private(workload, with_jdp, seconds)
+    return {"cells": [*cells(result), _ratio(result, "compile_seconds")]}
+
+
+def grouped(size: int, seconds: float) -> dict[str, Any]:
+    build = partial(non_private, grad=jdp.grouped_grad)
+    return {"cells": cells(against_non_private(WORKLOADS["lstm"](size), build, seconds))}
+
+
+def rules(model: str, rule: str, seconds: float) -> dict[str, Any]:
+    workload, build = WORKLOADS[model](), partial(with_jdp, clip=RULES[rule]())
+    warm_up(with_jdp, build)
+    return {"cells": cells(compare(with_jdp(workload), build(workload), seconds))}
+
+
+def sampling(size: int, seconds: float) -> dict[str, Any]:
+    data = np.broadcast_to(np.float32(0), (10**9,))  # It takes no memory.
+    plan = jdp.Plan(
+        dataset_size=len(data), batch_size=size, steps=1000, noise_multiplier=1.0, delta=1e-10
+    )
+    batches = iter(plan.batches(data, plan.privatize(1.0).init(np.zeros(1, np.float32))))
+    next(batches)
+    times = [time.perf_counter()]
+    for drawn in batches:
+        jax.block_until_ready(drawn)
+        times.append(time.perf_counter())
+        if times[-1] - times[0] > seconds:
+            break
+    low, median, high = 1e3 * np.percentile(np.diff(times), [25, 50, 75])
+    return {"cells": [f"{median:.2f} ({low:.2f}–{high:.2f})"]}
+
+
+class Study(NamedTuple):
+    measure: Callable[..., dict[str, Any]]  # Called as `measure(*case, seconds)`.
+    header: Sequence[str]
+    cases: Sequence[tuple[Any, ...]]
+
+
+def studies(models: Sequence[str]) -> dict[str, Study]:
+    sizes = {m: inspect.signature(WORKLOADS[m]).parameters["batch_size"].default for m in models}
+    return {
+        "batch": Study(
+            batch,
+            ["Model", "Batch", *COLUMNS, "Memory ratio"],
+            [(model, scale * sizes[model]) for model in models for scale in (1, 10)],
+        ),
+        "sequence": Study(
+            sequence,
+            ["Length", "Batch", *COLUMNS, "Factored matrices"],
+            [(length, TOKENS_PER_BATCH // length) for length in (64, 128, 256, 512, 1024, 2048)],
+        ),
+        "depth": Study(depth, ["Layers", *COLUMNS, "Compile ratio"], [(6,), (48,)]),
+        "grouped": Study(grouped, ["Batch", *COLUMNS], [(4,), (16,), (64,)]),
+        "rules": Study(rules, ["Model", "Rule", *COLUMNS], list(itertools.product(models, RULES))),
+        "sampling": Study(
+            sampling,
+            ["Batch", "Draw from 1e9 examples, ms (quartiles)"],
+            [(256,), (4096,), (65536,)],
+        ),
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=studies([]))
+    parser.add_argument(
+        "--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="in batch and rules"
+    )
+    parser.add_argument("--seconds", type=float, default=5, help="of timing, for each row")
+    args = parser.parse_args(argv)
+    study = studies(args.models)[args.study]
+    results = []
+
+    def rows() -> Iterator[list[Any]]:
+        for case in study.cases:
+            results.append(result := isolated(study.measure, *case, args.seconds))
+            yield [*case, *result.get("cells", [problem(result)])]
+
+    print_table(study.header, rows())
+    return int(any("failed" in result for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

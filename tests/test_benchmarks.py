@@ -1,0 +1,141 @@
+"""The benchmark runs, survives its contenders, and gives them all the same work."""
+
+import json
+import os
+
+import contenders
+import jax
+import numpy as np
+import pytest
+import run
+import studies
+import timing
+from workloads import WORKLOADS
+
+
+def test_the_ratio_is_paired_and_per_step(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+
+    def lasting(seconds):
+        def advance(steps):
+            now[0] += steps * seconds
+
+        return timing.Step(advance)
+
+    result = timing.compare(lasting(0.002), lasting(0.006), seconds=2)
+    assert result["ratio"] == pytest.approx(3)
+    assert result["seconds"] == pytest.approx(0.006)
+    assert result["rounds"] > timing.MIN_ROUNDS
+    assert timing.compare(lasting(5), lasting(50), seconds=2)["rounds"] == timing.MIN_ROUNDS
+
+
+def test_a_peer_counts_at_its_fastest_setting():
+    settings = {"a": {"skipped": "won't fit"}, "b": {"ratio": 9.0}, "c": {"ratio": 2.0}}
+    assert run.fastest(settings) == {"ratio": 2.0, "setting": "c", "settings": settings}
+
+
+def test_a_setting_that_ends_its_process_spares_the_others(monkeypatch):
+    def isolated(function, model, contender, names, seconds):
+        if "hooks" in names:
+            return {"skipped": "died"}
+        return {"ghost": timing.compare(*[timing.Step(range)] * 2, seconds=0)}
+
+    monkeypatch.setattr(run, "isolated", isolated)
+    monkeypatch.setattr(run.importlib.util, "find_spec", lambda name: name)
+    row = run.measure("mlp", "opacus", seconds=0)
+    assert row["setting"] == "ghost"
+    assert row["settings"]["hooks"] == {"skipped": "died"}
+
+
+def test_a_step_that_will_not_fit_is_skipped_before_it_runs():
+    def update(params, state, batch):
+        return jax.numpy.sort(batch[:, None] * batch).sum(0) + params, state
+
+    with pytest.raises(timing.Skipped, match="won't fit"):
+        timing.compile_step(update, 0.0, (), np.ones(2**20, np.float32))
+
+
+@pytest.mark.slow
+def test_the_run_outlives_a_process_that_dies():
+    assert "died" in timing.isolated(os._exit, 137)["skipped"]
+    assert timing.isolated(int, "x")["failed"].startswith("ValueError")
+
+
+def clipped_mean(workload):
+    """The mean clipped gradient as one vector, from a float64 loop over the examples."""
+    grad, total = jax.jit(jax.grad(workload.loss)), 0
+    for example in zip(*workload.batch, strict=True):
+        flat = flatten(jax.tree.leaves(grad(workload.params, example)))
+        total += flat * min(1, contenders.CLIP / np.linalg.norm(flat))
+    return total / contenders.batch_size(workload)
+
+
+def flatten(leaves):
+    return np.concatenate([np.asarray(x, float).ravel() for x in leaves])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["jdp", "optax", "jax-privacy"])
+def test_jax_contenders_take_the_clipped_step(name, monkeypatch):
+    pytest.importorskip(contenders.CONTENDERS[name].module)
+    monkeypatch.setattr(contenders, "LEARNING_RATE", 1.0)
+    workload = WORKLOADS["cnn"](8)
+    before, expected = flatten(jax.tree.leaves(workload.params)), clipped_mean(workload)
+    for build in contenders.CONTENDERS[name].settings.values():
+        after = flatten(jax.tree.leaves(build(workload, noise=1e-9).run(1)))
+        np.testing.assert_allclose(before - after, expected, rtol=2e-3, atol=1e-6)
+        after = flatten(jax.tree.leaves(build(workload).run(1)))
+        assert np.std(before - after - expected) == pytest.approx(1 / 8, rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", WORKLOADS)
+def test_opacus_takes_the_clipped_step_on_a_faithful_twin(model, monkeypatch):
+    pytest.importorskip("opacus")
+    import torch_twins
+
+    monkeypatch.setattr(contenders, "LEARNING_RATE", 1.0)
+    workload = WORKLOADS[model](4)
+    expected = np.sort(clipped_mean(workload))  # The twins lay their weights out differently.
+    before = flatten(p.detach() for p in torch_twins.twin(model, workload)[0].parameters())
+    for mode in ("ghost", "hooks"):
+        step = contenders.with_opacus(workload, model, mode, noise=0.0)
+        if (model, mode) == ("gpt", "ghost"):
+            with pytest.raises(timing.Skipped, match="tying"):
+                step.run(1)
+            continue
+        after = flatten(p.detach().cpu() for p in step.run(1))
+        assert np.linalg.norm(np.sort(before - after) - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.slow
+def test_partial_runs_merge_into_one_table_file_and_chart(tmp_path, capsys):
+    out = tmp_path / "results.json"
+    options = ["--models", "cnn", "--seconds", "0", "--out", str(out), "--contenders"]
+    assert run.main([*options, "optax"]) == 0
+    first = json.loads(out.read_text())["results"]["cnn"]["optax"]
+    assert run.main([*options, "jdp"]) == 0
+
+    report = json.loads(out.read_text())
+    assert report["results"]["cnn"]["optax"] == first
+    row = report["results"]["cnn"]["jdp"]
+    assert row["ratio_quartiles"][0] <= row["ratio"] <= row["ratio_quartiles"][1]
+    assert row["temp_bytes"] > 0
+    assert row["versions"]["jax"] == jax.__version__
+    assert f"| cnn | jdp | {row['ratio']:.2f}×" in capsys.readouterr().out
+    assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+    report["hardware"]["device"] = "another"
+    out.write_text(json.dumps(report))
+    with pytest.raises(SystemExit):
+        run.main([*options, "jdp"])
+    assert "other hardware" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", studies.studies([]))
+def test_the_first_case_of_each_study_fills_its_row(name):
+    study = studies.studies(["cnn"])[name]
+    case = study.cases[0]
+    assert len(case) + len(study.measure(*case, 0)["cells"]) == len(study.header)
