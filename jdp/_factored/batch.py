@@ -12,12 +12,12 @@ import jax.numpy as jnp
 class Origin:
     """Where a batch came from.
 
-    Both arrays have one row for each row of the batch, and zeros in the padding, so that
-    whatever shards or pads a batch can treat all its leaves alike.
+    Every array has one row for each row of the batch, so that whatever shards a batch, or pads
+    it further with zeros, can treat all its leaves alike.
     """
 
     ids: Any
-    """uint32 [B, 2]: the low and high words of each record's position plus one."""
+    """uint32 [B, 2]: each record's position plus one, low word first. Zero in the padding."""
     stamp: Any
     """uint32 [B, words]: the same in every row; see `jdp._privacy.stamps`."""
     seed: Any

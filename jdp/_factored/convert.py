@@ -1,0 +1,91 @@
+"""Reading per-example gradients, and making them from plain arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jdp._factored import blocks, measure, mesh
+from jdp._factored.nodes import PerExample, Slot, flatten, guard, shared_mask
+
+
+def leaf_norms(nodes: list[PerExample]) -> list[jax.Array]:
+    """Each example's norm, for each parameter."""
+    dtype = blocks.working_dtype(*(node._slot.dtype for node in nodes))
+    return [measure.norm(node._gradient, len(node._mask), dtype) for node in nodes]
+
+
+def joint_norm(norms: list[jax.Array]) -> jax.Array:
+    """Each example's norm over several parameters."""
+    return norms[0] if len(norms) == 1 else measure.length(jnp.stack(norms, axis=1), 1)
+
+
+def norms(grads: Any) -> jax.Array:
+    """The L2 norm of each example's whole gradient, shape [B]. These norms are not private.
+
+    They are the norms that clipping uses: exact within rounding, except that they err upwards
+    when several uses of a weight nearly cancel. Masked rows are zero.
+    """
+    nodes, _ = flatten(grads, "jdp.norms")
+
+    def compute(nodes: list[PerExample]) -> jax.Array:
+        return jnp.where(shared_mask(nodes), joint_norm(leaf_norms(nodes)), 0)
+
+    return mesh.automatically(compute, mesh.row_spec(nodes[0]._mask), nodes)
+
+
+def zero_masked(mask: jax.Array, array: jax.Array) -> jax.Array:
+    """Sets the rows whose mask is false to zero."""
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return array
+    column = jnp.expand_dims(mask, tuple(range(1, array.ndim)))
+    return jnp.where(column, array, jnp.zeros((), array.dtype))
+
+
+def to_dense(grads: Any) -> Any:
+    """The gradients as `jax.vmap(jax.grad(loss), (None, 0))` gives them. They are not private.
+
+    Masked rows are zero. This builds the batch × parameter arrays that jdp otherwise avoids.
+    """
+    nodes, structure = flatten(grads, "jdp.to_dense")
+
+    def compute(nodes: list[PerExample]) -> list[jax.Array]:
+        return [
+            zero_masked(n._mask, blocks.expand(n._gradient, len(n._mask), n._slot.dtype))
+            for n in nodes
+        ]
+
+    return structure.unflatten(mesh.automatically(compute, mesh.row_spec(nodes[0]._mask), nodes))
+
+
+def from_dense(tree: Any) -> Any:
+    """Wraps the result of `jax.vmap(jax.grad(loss), (None, 0))` for `privatize`.
+
+    The caller vouches that row i of every leaf depends on example i alone.
+    """
+    entries, structure = jax.tree.flatten_with_path(tree)
+    arrays = [jnp.asarray(leaf) for _, leaf in entries]
+    for (path, _), array in zip(entries, arrays, strict=True):
+        name = f"tree{jax.tree_util.keystr(path)}"
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            raise TypeError(f"from_dense needs real floats, but {name} is {array.dtype}.")
+        if array.ndim == 0 or array.shape[:1] != arrays[0].shape[:1]:
+            raise ValueError(
+                f"from_dense needs one leading example axis on every leaf, but {name} has shape "
+                f"{array.shape} and the first leaf has shape {arrays[0].shape}."
+            )
+    if not arrays:
+        raise ValueError("from_dense got a tree with no arrays.")
+    rows = len(arrays[0])
+    mask, key = jnp.ones(rows, bool), guard(rows)
+    return structure.unflatten(
+        PerExample(
+            key,
+            blocks.Gradient(array.shape[1:], dense=jax.lax.optimization_barrier(array)),
+            mask,
+            None,
+            Slot(place, len(arrays), array.dtype, PartitionSpec(*mesh.spec(array)[1:])),
+        )
+        for place, array in enumerate(arrays)
+    )

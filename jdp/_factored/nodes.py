@@ -1,0 +1,147 @@
+"""The pytree nodes that stand where a gradient tree would have arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jdp._factored import mesh
+from jdp._factored.batch import Origin
+from jdp._factored.blocks import Gradient
+
+_ADVICE = (
+    "put jdp's privatize first in optax.chain, outside optax.masked and optax.multi_transform, "
+    "and accumulate with jdp.clipped_grad(microbatch_size=...), not optax.MultiSteps"
+)
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError(f"These gradients are not private yet, and are not arrays: {_ADVICE}.")
+
+
+# JAX refuses arithmetic on random keys, and prints their tag when it does. So a key in each node
+# stops any transformation that maps over the raw gradients, with advice, and still crosses jit.
+_GUARD = jax.extend.random.define_prng_impl(
+    key_shape=(1,),
+    seed=_refuse,
+    split=_refuse,
+    random_bits=_refuse,
+    fold_in=_refuse,
+    name="jdp_guard",
+    tag=f"not private yet: {_ADVICE}",
+)
+
+
+def guard(*shape: int) -> jax.Array:
+    return jax.random.wrap_key_data(np.zeros((*shape, 1), np.uint32), impl=_GUARD)
+
+
+class Slot(NamedTuple):
+    """The parameter that a node belongs to."""
+
+    place: int
+    out_of: int
+    """The number of parameters that were differentiated together."""
+    dtype: Any
+    spec: PartitionSpec
+    views: int = 1
+    """The number of random views behind each example, for the report."""
+
+    @classmethod
+    def of(cls, params: list[Any], views: int = 1) -> list["Slot"]:
+        return [
+            cls(place, len(params), jax.typeof(leaf).dtype, mesh.spec(leaf), views)
+            for place, leaf in enumerate(params)
+        ]
+
+
+class _Advising(type):
+    """JAX prints a node's class when two trees differ, as they do in a miswired optimizer."""
+
+    def __repr__(cls) -> str:
+        return f"<jdp.{cls.__name__}: {_ADVICE}>"
+
+
+class _NotAnArray(metaclass=_Advising):
+    __array__ = __neg__ = __pow__ = __truediv__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class PerExample(_NotAnArray):
+    """One parameter's gradient for each example of a batch, kept factored where that is cheaper.
+
+    It is opaque: pass the tree to `privatize`, `norms` or `to_dense`.
+    """
+
+    _guard: Any
+    _gradient: Gradient
+    _mask: Any
+    _origin: Origin | None
+    _slot: Slot = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        form = "factored" if self._gradient.dense is None else "dense"
+        return f"PerExample({form}, shape={self._gradient.shape})"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Clipped(_NotAnArray):
+    """One parameter's sum of clipped gradients, without noise. Pass the tree to `privatize`.
+
+    Two of these cannot be added, since an example that was in both would count twice.
+    """
+
+    _guard: Any
+    _total: Any
+    _bound: Any
+    _votes: Any
+    _origin: Origin | None
+    _slot: Slot = dataclasses.field(metadata={"static": True})
+    _rule: Hashable = dataclasses.field(metadata={"static": True})
+
+    @property
+    def bound(self) -> jax.Array:
+        """The most that one example moves the whole tree of sums, in L2 norm."""
+        return self._bound
+
+    def __repr__(self) -> str:
+        return f"Clipped(clip={self._rule!r})"
+
+
+def is_node(value: Any) -> bool:
+    return isinstance(value, PerExample | Clipped)
+
+
+def flatten(grads: Any, caller: str, kinds: Any = PerExample) -> tuple[list[Any], Any]:
+    """The nodes of a gradient tree, all of one kind and batch size, and its structure."""
+    entries, structure = jax.tree.flatten_with_path(grads, is_leaf=is_node)
+    if not entries:
+        raise ValueError(f"{caller} got gradients with no leaves.")
+    for path, node in entries:
+        if not isinstance(node, kinds) or type(node) is not type(entries[0][1]):
+            raise TypeError(
+                f"{caller} needs the gradients that jdp.per_example_grad(loss)(params, batch) "
+                f"returns, but grads{jax.tree_util.keystr(path)} is of type "
+                f"{type(node).__name__}. An ordinary gradient has already mixed the examples. "
+                "For the result of jax.vmap(jax.grad(loss)), use jdp.from_dense."
+            )
+    nodes = [node for _, node in entries]
+    shapes = {jnp.shape(node._mask) for node in nodes if isinstance(node, PerExample)}
+    if len(shapes) > 1 or any(len(shape) != 1 for shape in shapes):
+        raise ValueError(f"{caller} needs gradients of one batch, but got {sorted(shapes)} rows.")
+    return nodes, structure
+
+
+def shared_mask(nodes: list[PerExample]) -> jax.Array:
+    """The rows that count."""
+    masks = {id(node._mask): node._mask for node in nodes}
+    return functools.reduce(jnp.logical_and, masks.values())
