@@ -1,0 +1,56 @@
+"""Ordinary gradients in which a recurrent weight's many small products become a few large ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jdp import _checks
+from jdp._factored import mesh
+from jdp._gradients import compat, pack
+from jdp._gradients.interpreter import interpret
+from jdp._gradients.lazy import Settings, Value
+
+
+def _merged(value: Value, group_size: int | None) -> Any:
+    products = [term for term in value.terms or () if not term.is_plain]
+    # A vector's terms come from the backward pass through activations, not from a weight's uses.
+    if len(products) < 2 or value.array.ndim < 2:
+        return value.array
+    return pack.evaluate(value.as_terms(), value.array, group_size)
+
+
+def grouped_grad(loss: Callable[..., Any], *, group_size: int | None = None) -> Callable[..., Any]:
+    """Like `jax.grad`, with a recurrent weight's per-step products merged. It is not private.
+
+    This pays at small batch sizes, where each step's product is too thin to run efficiently.
+    The idea is from OpenAI's blocksparse LSTM.
+
+    Args:
+        loss: A scalar function, differentiated with respect to its first argument.
+        group_size: How many steps go into one product; the last group may be short. By default
+            all do, which keeps every step's cotangents in memory.
+
+    Returns:
+        A function with the arguments of `loss` that returns what `jax.grad(loss)` does.
+    """
+    if group_size is not None:
+        group_size = _checks.integer("group_size", group_size)
+    settings = Settings(grouping=True, group_size=group_size)
+
+    def grad(params: Any, *args: Any, **kwargs: Any) -> Any:
+        def plain(params: Any) -> Any:
+            return jax.grad(loss)(params, *args, **kwargs)
+
+        program = compat.trace(plain, params)
+
+        def rewritten(params: Any) -> Any:
+            outputs = interpret(program, list(map(Value, jax.tree.leaves(params))), settings)
+            return program.structure.unflatten(_merged(output, group_size) for output in outputs)
+
+        # Merging would gather the activations of a batch that is split over explicit axes.
+        if mesh.explicit_mesh((params, program.consts)) is not None:
+            return program(params)
+        return compat.trace(rewritten, params)(params)
+
+    return grad

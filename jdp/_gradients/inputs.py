@@ -1,0 +1,107 @@
+"""Checks and unpacks what a user passes: parameters, a batch and a key."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
+
+from jdp._factored import mesh
+from jdp._factored.batch import Batch, Origin
+
+
+class Rows(NamedTuple):
+    """A batch, with a key for each example if the loss takes one."""
+
+    examples: Any
+    mask: jax.Array
+    keys: jax.Array | None
+
+
+def check_params(params: Any) -> None:
+    entries = jax.tree.leaves_with_path(params)
+    if not entries:
+        raise ValueError("params has no arrays to differentiate.")
+    for path, leaf in entries:
+        dtype = np.dtype(float) if isinstance(leaf, float) else getattr(leaf, "dtype", None)
+        if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(
+                f"params{keystr(path)} is of type {dtype or type(leaf).__name__}, but parameters "
+                "must be real floats. Pass only the trainable arrays (nnx.split and "
+                "equinox.partition separate them), and let the loss close over the rest."
+            )
+
+
+def _length(examples: Any) -> int:
+    entries = jax.tree.leaves_with_path(examples)
+    if not entries:
+        raise ValueError("batch has no arrays.")
+    first_path, first = entries[0]
+    for path, leaf in entries:
+        if not getattr(leaf, "shape", ()):
+            raise ValueError(
+                f"batch{keystr(path)} is a {type(leaf).__name__} with no leading example axis. "
+                "Every leaf of a batch must be an array with a row for each example."
+            )
+        if leaf.shape[0] != first.shape[0]:
+            raise ValueError(
+                f"The leaves of batch have different lengths: batch{keystr(first_path)} has "
+                f"{first.shape[0]} rows and batch{keystr(path)} has {leaf.shape[0]}."
+            )
+    return int(first.shape[0])
+
+
+def _keys(key: Any, mask: jax.Array, origin: Origin | None) -> jax.Array:
+    """A key for each example, which follows the record and not its row where records have ids."""
+    dtype = getattr(key, "dtype", None)
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (key.ndim == 0 if is_typed else dtype == jnp.uint32 and key.ndim == 1):
+        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+    if origin is not None:
+        words = jnp.concatenate([origin.seed, origin.ids], axis=1)
+    else:
+        rows = jnp.arange(len(mask), dtype=jnp.uint32)
+        for axis in jax.sharding.get_abstract_mesh().manual_axes[::-1]:
+            if axis in (mesh.varying_axes(mask) or (axis,)):
+                rows = rows + (jax.lax.axis_index(axis) * len(mask)).astype(jnp.uint32)
+        words = rows[:, None]
+
+    def derive(words: jax.Array) -> jax.Array:
+        derived = key
+        for word in words:
+            derived = jax.random.fold_in(derived, word)
+        return derived
+
+    return jax.vmap(derive)(words)
+
+
+def unpack(batch: Any, key: Any) -> tuple[Rows, Origin | None]:
+    """The rows of a batch, and where it came from."""
+    if not isinstance(batch, Batch):
+        if any(
+            isinstance(x, Batch) for x in jax.tree.leaves(batch, lambda x: isinstance(x, Batch))
+        ):
+            raise TypeError("A Batch must be the whole batch argument, not a part of it.")
+        batch = Batch(batch, np.ones(_length(batch), bool))
+    rows, mask, origin = _length(batch.examples), jnp.asarray(batch.mask), batch._origin
+    if mask.shape != (rows,):
+        raise ValueError(f"The batch has {rows} rows, but its mask has shape {mask.shape}.")
+    if not (mask.dtype == bool or jnp.issubdtype(mask.dtype, jnp.integer)):
+        raise TypeError(f"A batch's mask must be boolean, not {mask.dtype}: it is not a weight.")
+    if origin is not None and len(origin.ids) != rows:
+        raise ValueError(
+            f"The plan drew this batch with {len(origin.ids)} rows, but it now has {rows}. "
+            "Keep one row for each record; for several views of one, use jdp.average_views."
+        )
+
+    def prepare(mask: jax.Array, origin: Origin | None, key: Any, _: Any) -> Any:
+        mask = mask.astype(bool) if origin is None else mask.astype(bool) & origin.sampled
+        mask = mesh.vary(mask, mesh.varying_axes(batch))
+        return mask, None if key is None else _keys(key, mask, origin)
+
+    if key is not None and not hasattr(key, "dtype"):
+        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+    specs = mesh.row_spec(batch)
+    mask, keys = mesh.automatically(prepare, specs, mask, origin, key, batch.examples)
+    return Rows(batch.examples, mask, keys), origin

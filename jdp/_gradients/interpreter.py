@@ -1,0 +1,68 @@
+"""Evaluates a jaxpr, keeping for each value that it can a list of terms that sum to it.
+
+Every equation is also evaluated as it stands. Whoever reads only the terms leaves that as dead
+code, which `compat.trace` removes. So a primitive without a rule, or a rule that declines, costs
+speed and never correctness.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jdp._gradients import compat
+from jdp._gradients.lazy import Declined, Settings, Value
+from jdp._gradients.rules import control, table
+
+
+def _literal(value: Any) -> Value:
+    is_zero = np.ndim(value) == 0 and jnp.issubdtype(jax.typeof(value).dtype, jnp.floating)
+    return Value(value, () if is_zero and value == 0 else None, common=True)
+
+
+def _is_real(var: Any) -> bool:
+    aval = var.aval
+    return (
+        isinstance(aval, jax.core.ShapedArray)
+        and jnp.issubdtype(aval.dtype, jnp.floating)
+        and aval.size > 0
+    )
+
+
+def _apply(eqn: core.JaxprEqn, inputs: list[Value], settings: Settings) -> list[Value]:
+    if eqn.primitive in control.RULES:
+        return control.RULES[eqn.primitive](eqn, inputs, settings, interpret)
+
+    common = all(value.common for value in inputs) and not eqn.effects
+    outputs = [Value(array, common=common) for array in compat.bind(eqn, [v.array for v in inputs])]
+    if not all(map(_is_real, eqn.outvars)):
+        return outputs
+    why = next((value.why for value in inputs if value.why), None)
+    rule = table.RULES.find(eqn.primitive)
+    if rule is not None:
+        try:
+            return rule(eqn.params, inputs, outputs, settings)
+        except Declined as declined:
+            if str(declined):
+                return [output._replace(why=str(declined)) for output in outputs]
+    if any(value.terms for value in inputs) or any(core.jaxprs_in_params(eqn.params)):
+        why = f"its gradient passes through `{eqn.primitive.name}`, which needs the whole array"
+    return [output._replace(why=why) for output in outputs]
+
+
+def interpret(jaxpr: Any, inputs: Sequence[Value], settings: Settings) -> list[Value]:
+    """Evaluates a jaxpr, whose constants do not depend on the example."""
+    jaxpr, constants = compat.open_jaxpr(jaxpr)
+    values = [*(Value(constant, common=True) for constant in constants), *inputs]
+    scope = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
+
+    def read(atom: Any) -> Value:
+        return _literal(atom.val) if isinstance(atom, core.Literal) else scope[atom]
+
+    for eqn in jaxpr.eqns:
+        outputs = _apply(eqn, [read(atom) for atom in eqn.invars], settings)
+        scope.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]

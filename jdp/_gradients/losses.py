@@ -1,0 +1,86 @@
+"""Losses that average over several records or views before anything is clipped."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jdp import _checks
+from jdp._factored.batch import Records
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Views:
+    loss: Callable[..., Any]
+    count: int
+
+    def __call__(self, params: Any, example: Any, key: Any = None) -> Any:
+        if key is None:
+            raise TypeError(
+                "average_views needs randomness: pass key=... with the batch, or "
+                "loss_takes_key=True to jdp.fit."
+            )
+        keys = jax.random.split(key, self.count)
+        result = jax.vmap(self.loss, (None, None, 0))(params, example, keys)
+        if isinstance(result, tuple):
+            return result[0].mean(0), *result[1:]
+        return result.mean(0)
+
+
+def average_views(loss: Callable[..., Any], views: int) -> Callable[..., Any]:
+    """Averages a random loss over several keys: augmentation multiplicity.
+
+    The views of an example make one gradient, which is clipped once, so they cost no privacy
+    (De et al., arXiv:2204.13650).
+
+    Args:
+        loss: `loss(params, example, key)`, which augments the example by the key.
+        views: How many keys to average over.
+
+    Returns:
+        A loss with the same arguments. An auxiliary result gains a leading axis of views.
+    """
+    return _Views(loss, _checks.integer("views", views))
+
+
+def view_count(loss: Callable[..., Any]) -> int:
+    return loss.count if isinstance(loss, _Views) else 1
+
+
+def _checked(loss: Callable[..., Any], has_aux: bool, *args: Any) -> tuple[jax.Array, Any]:
+    result = loss(*args)
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"With has_aux=True, loss must return a pair, not {_describe(result)}.")
+    value, aux = result if has_aux else (result, None)
+    is_array = isinstance(value, float) or hasattr(value, "dtype")
+    if not is_array or jnp.ndim(value) or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+        raise TypeError(
+            f"loss must return one real scalar for one example, but it returned {_describe(value)}."
+            " Sum or average it, and pass has_aux=True to return more."
+        )
+    return jnp.asarray(value), aux
+
+
+def _describe(result: Any) -> str:
+    return str(
+        jax.tree.map(lambda x: jax.typeof(x).str_short() if hasattr(x, "dtype") else x, result)
+    )
+
+
+def unit_loss(loss: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[jax.Array, Any]]:
+    """The loss of one unit of privacy, an example or a user, with its auxiliary result."""
+
+    def of_record(params: Any, example: Any, key: Any) -> tuple[jax.Array, Any]:
+        return _checked(loss, has_aux, params, example, *([] if key is None else [key]))
+
+    def of_unit(params: Any, unit: Any, key: Any) -> tuple[jax.Array, Any]:
+        if not isinstance(unit, Records):
+            return of_record(params, unit, key)
+        keys = None if key is None else jax.random.split(key, len(unit.mask))
+        values, aux = jax.vmap(of_record, (None, 0, 0))(params, unit.values, keys)
+        count = jnp.maximum(unit.mask.sum(), 1).astype(values.dtype)
+        return jnp.where(unit.mask, values, 0).sum() / count, aux
+
+    return of_unit

@@ -1,0 +1,154 @@
+"""Turns the interpreter's terms into the blocks that norms and sums work on."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jdp._factored import blocks
+from jdp._factored.blocks import STACK, Block, Gradient, Layout
+from jdp._gradients import cost, windows
+from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, extent
+
+
+def _flat_index(hot: Sequence[Factor], own: Sequence[Label], groups: Any) -> jax.Array:
+    """One index over several one-hot axes."""
+    indices = {f.hot: f.arranged(*groups) for f in hot}
+    flat = indices[own[0]]
+    for label in own[1:]:
+        valid = (flat >= 0) & (indices[label] >= 0)
+        flat = jnp.where(valid, flat * label.size + indices[label], -1)
+    return flat
+
+
+def _product(factors: Sequence[Factor], groups: Any) -> jax.Array:
+    arrays = [f.arranged(*groups) for f in factors]
+    if len(arrays) == 1:
+        return arrays[0]
+    dtype = blocks.working_dtype(*(array.dtype for array in arrays))
+    return functools.reduce(operator.mul, [array.astype(dtype) for array in arrays])
+
+
+def _canonical(term: Term) -> tuple[Layout, blocks.Term]:
+    """A term's layout, and its factors in the shape [G, T, d]."""
+    hot = [f for f in term.factors if f.hot]
+    stack: list[Label] = []
+    owned: dict[Any, list[Label]] = {}
+    owners = []
+    for label in term.kept:
+        owner = "hot" if term.is_hot(label) else term.owner(label)
+        (stack if owner is None else owned.setdefault(owner, [])).append(label)
+        owners.append((STACK if owner is None else list(owned).index(owner), label.size))
+    segments = tuple(
+        (owner, math.prod(size for _, size in run))
+        for owner, run in itertools.groupby(owners, key=lambda pair: pair[0])
+    )
+
+    # A factor that owns no axis only scales the positions, so it joins one that does.
+    leading = (stack, term.positions)
+    scalars = [f for k, f in enumerate(term.factors) if not f.hot and k not in owned]
+    arrays = []
+    for owner, own in owned.items():
+        if owner == "hot":
+            arrays.append(_flat_index(hot, own, leading))
+        else:
+            arrays.append(_product([term.factors[owner], *scalars], (*leading, own)))
+            scalars = []
+    if scalars:
+        arrays.append(_product(scalars, (*leading, ())))
+    return Layout(segments, term.shape, term.start), tuple(arrays)
+
+
+def _join(terms: Sequence[blocks.Term]) -> blocks.Term:
+    """Puts the positions of like terms side by side."""
+    if len(terms) == 1:
+        return terms[0]
+    return tuple(jnp.concatenate(factors, axis=1) for factors in zip(*terms, strict=True))
+
+
+def _sort_out(terms: Sequence[Term]) -> dict[Layout, list[list[blocks.Term]]]:
+    """Terms by layout, and within a layout by the kinds of their factors."""
+    found: dict[Layout, dict[Any, list[blocks.Term]]] = {}
+    for layout, term in map(_canonical, terms):
+        kinds = tuple(factor.dtype for factor in term)
+        found.setdefault(layout, {}).setdefault(kinds, []).append(term)
+    return {layout: list(kinds.values()) for layout, kinds in found.items()}
+
+
+def evaluate(terms: Sequence[Term], like: Any, group_size: int | None = None) -> jax.Array:
+    """The sum of the terms, with one product for each `group_size` like terms, or for all."""
+    precision = next((term.precision for term in terms if term.precision is not None), None)
+    parts = []
+    for layout, kinds in _sort_out(terms).items():
+        for alike in kinds:
+            step = group_size or len(alike)
+            for first in range(0, len(alike), step):
+                joined = tuple(factor[None] for factor in _join(alike[first : first + step]))
+                if any(f.itemsize < like.itemsize or blocks.is_index(f) for f in joined):
+                    joined = tuple(map(blocks.widen, joined))
+                parts.append((layout, blocks.term_sum(joined, layout, precision)))
+    return blocks.assemble(parts, like.shape, like.dtype)
+
+
+def _merge_rows(term: blocks.Term) -> blocks.Term:
+    """Adds up the values that go to the same row, which leaves the positions orthogonal."""
+    hot = 0 if blocks.is_index(term[0]) else 1
+
+    def merge(indices: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows, where = jnp.unique(indices, return_inverse=True, size=len(indices), fill_value=-1)
+        return rows, jax.ops.segment_sum(blocks.widen(values), where, len(indices))
+
+    merged = jax.vmap(merge)(term[hot], term[1 - hot])
+    return merged if hot == 0 else merged[::-1]
+
+
+def _block(layout: Layout, kinds: list[list[blocks.Term]]) -> Block:
+    terms = tuple(map(_join, kinds))
+    if len({len(term) for term in terms}) > 1:
+        raise Declined("its uses split its axes in different ways")
+    (first, *others) = terms
+    is_rows = not others and len(first) == 2 and any(map(blocks.is_index, first))
+    if is_rows and cost.should_merge_rows(first[0].shape[1]):
+        return Block((_merge_rows(first),), layout, distinct=True)
+    return Block(terms, layout)
+
+
+def _overlap(a: Term | Layout, b: Term | Layout) -> bool:
+    edges = zip(a.start, a.shape, b.start, b.shape, strict=True)
+    return all(i < j + n and j < i + m for i, m, j, n in edges)
+
+
+def _blocks(terms: Sequence[Term], shape: tuple[int, ...]) -> tuple[Block, ...]:
+    spans = {(term.start, term.shape): term for term in terms}.values()
+    if any(_overlap(a, b) for a, b in itertools.combinations(spans, 2)):
+        terms = [windows.fill(term, shape) for term in terms]
+    if any(extent(f.hot for f in term.factors if f.hot) >= 2**31 for term in terms):
+        raise Declined("it has too many rows for 32-bit indices")
+    found = _sort_out(terms)
+    if any(_overlap(a, b) for a, b in itertools.combinations(found, 2)):
+        if any(term.is_plain for term in terms):
+            raise Declined("one of its uses gives a dense gradient")
+        raise Declined("its uses split its axes in different ways")
+    return tuple(_block(layout, kinds) for layout, kinds in found.items())
+
+
+def gradient(value: Value) -> tuple[Gradient, str]:
+    """One example's gradient in its cheaper form, and the reason for that form."""
+    shape = jnp.shape(value.array)
+    try:
+        if value.common and value.terms != ():
+            return Gradient(shape, common=value.array), "the same for every example"
+        if value.terms is None:
+            elementwise = "it is used elementwise, not in a product or look-up"
+            raise Declined((sum(n > 1 for n in shape) > 1 and value.why) or elementwise)
+        common = [term for term in value.terms if term.common]
+        packed = _blocks([term for term in value.terms if not term.common], shape)
+        reason = cost.judge(packed, math.prod(shape))
+    except Declined as declined:
+        return Gradient(shape, dense=value.array), str(declined)
+    return Gradient(shape, None, packed, evaluate(common, value.array) if common else None), reason

@@ -1,0 +1,157 @@
+"""Rules for primitives that hold a program of their own: `jit`, `remat` and `scan`.
+
+These get the interpreter as an argument, and evaluate the equation themselves.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.extend.core import primitives
+
+from jdp._gradients import compat, pack
+from jdp._gradients.lazy import Factor, Label, Settings, Term, Terms, Value, axis_of
+
+Interpret = Callable[[Any, Sequence[Value], Settings], list[Value]]
+
+
+def call(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
+    (jaxpr,) = (eqn.params[name] for name in ("jaxpr", "call_jaxpr") if name in eqn.params)
+    return run(jaxpr, xs, settings)
+
+
+def remat(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
+    # Without the barrier, the compiler would reuse the forward pass that was meant to be freed.
+    wanted = eqn.params["prevent_cse"]
+    wanted = wanted if isinstance(wanted, tuple) else (wanted,) * len(xs)
+    if eqn.params["differentiated"]:
+        held = [
+            i
+            for i, var in enumerate(eqn.invars)
+            if wanted[i] and xs[i].terms is None and isinstance(var.aval, jax.core.ShapedArray)
+        ]
+        arrays = dict(zip(held, lax.optimization_barrier([xs[i].array for i in held]), strict=True))
+        xs = [x._replace(array=arrays.get(i, x.array)) for i, x in enumerate(xs)]
+    return call(eqn, xs, settings, run)
+
+
+def _added_to(before: Value, after: Value) -> Terms | None:
+    """The terms that one step adds to a carry, if adding products is all that it does."""
+    plain = [term for term in after.terms or () if term.is_plain]
+    if len(plain) != 1 or after.terms is None:
+        return None
+    ((only,), axes) = plain[0].factors, plain[0].axes
+    if only.array is not before.array or axes != tuple(map(axis_of, only.labels)):
+        return None
+    return tuple(term for term in after.terms if not term.is_plain)
+
+
+class _Loop(NamedTuple):
+    """A scan, less its carry and the arrays that it runs over."""
+
+    params: dict[str, Any]
+    constants: list[Value]
+    settings: Settings
+    run: Interpret
+
+    def __call__(self, initial: list[Value], xs: list[Value], length: int) -> list[Value]:
+        """Scans, with each factor of a carry's increments or of an output as a further output."""
+        seen: dict[str, Any] = {}
+
+        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
+            carried = [Value(array) for array in carry]
+            sliced = [Value(array, common=x.common) for array, x in zip(slices, xs, strict=True)]
+            ys = self.run(self.params["jaxpr"], [*self.constants, *carried, *sliced], self.settings)
+            terms = [_added_to(*pair) for pair in zip(carried, ys, strict=False)]
+            terms += [None if self.settings.grouping else y.terms for y in ys[len(carry) :]]
+            ready = {id(array): x.array for array, x in zip(slices, xs, strict=True)}
+            arrays = {id(f.array): f.array for ts in terms for t in ts or () for f in t.factors}
+            fresh = {key: array for key, array in arrays.items() if key not in ready}
+            seen.update(ys=ys, terms=terms, ready=ready, fresh=list(fresh), slices=slices)
+            results = [y.array for y in ys]
+            return results[: len(carry)], (results[len(carry) :], list(fresh.values()))
+
+        carry, (outputs, stacked) = lax.scan(
+            step,
+            [value.array for value in initial],
+            [x.array for x in xs],
+            length=length,
+            reverse=self.params["reverse"],
+            unroll=self.params["unroll"],
+        )
+        whole = seen["ready"] | dict(zip(seen["fresh"], stacked, strict=True))
+        steps = Label(length)
+
+        def stack(term: Term) -> Term:
+            factors = (Factor(whole[id(f.array)], (steps, *f.labels), f.hot) for f in term.factors)
+            return term.replace(factors=tuple(factors), common=False)
+
+        results = []
+        for i, array in enumerate([*carry, *outputs]):
+            terms, why = seen["terms"][i], seen["ys"][i].why
+            if terms is None:
+                if seen["ys"][i].terms:
+                    why = "a loop does more to its gradient than add products to it"
+            elif i < len(initial):
+                terms = initial[i].as_terms() + tuple(map(stack, terms))
+            else:
+                terms = tuple(
+                    stack(t).replace(axes=(axis_of(steps), *t.axes), start=(0, *t.start))
+                    for t in terms
+                )
+            if terms and self.settings.grouping:
+                array = pack.evaluate(terms, array)
+            results.append(Value(array, terms, why=why))
+        return results
+
+
+def _in_groups(loop: _Loop, initial: list[Value], xs: list[Value], size: int) -> list[Value]:
+    """Scans `size` steps at a time, adding up the products after each group."""
+    length, reverse = loop.params["length"], loop.params["reverse"]
+    groups, rest = divmod(length, size)
+
+    def advance(carry: list[Any], part: list[Any], steps: int = size) -> tuple[Any, Any]:
+        results = [y.array for y in loop(list(map(Value, carry)), list(map(Value, part)), steps)]
+        return results[: len(carry)], results[len(carry) :]
+
+    full = slice(rest, length) if reverse else slice(0, length - rest)
+    parts = [x.array[full].reshape(groups, size, *x.array.shape[1:]) for x in xs]
+    carry = [value.array for value in initial]
+    carry, outputs = lax.scan(advance, carry, parts, length=groups, reverse=reverse)
+    outputs = [y.reshape(groups * size, *y.shape[2:]) for y in outputs]
+    if rest:
+        short = slice(0, rest) if reverse else slice(length - rest, length)
+        carry, last = advance(carry, [x.array[short] for x in xs], rest)
+        pairs = zip(*((last, outputs) if reverse else (outputs, last)), strict=True)
+        outputs = [jnp.concatenate(pair) for pair in pairs]
+    return [Value(array) for array in (*carry, *outputs)]
+
+
+def scan(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
+    length, size = eqn.params["length"], settings.group_size
+    common = all(x.common for x in xs) and not settings.grouping
+    if length == 0 or common or (eqn.effects and size):
+        arrays = compat.bind(eqn, [x.array for x in xs])
+        return [Value(array, common=common and not eqn.effects) for array in arrays]
+    constants, carried = compat.scan_counts(eqn.params)
+    # Terms from outside would be stacked once for each step.
+    outside = [x._replace(terms=None) if x.terms else x for x in xs[:constants]]
+    loop = _Loop(eqn.params, outside, settings, run)
+    initial, sliced = xs[constants : constants + carried], xs[constants + carried :]
+    results = loop(initial, sliced, length)
+    if size is None or not any(result.terms for result in results):
+        return results
+    if length > size:
+        return _in_groups(loop, initial, sliced, size)
+    return [Value(result.array) for result in results]
+
+
+RULES = {
+    primitives.jit_p: call,
+    primitives.closed_call_p: call,
+    primitives.remat_p: remat,
+    primitives.scan_p: scan,
+}

@@ -1,0 +1,111 @@
+"""The rule for `dot_general`, where most weight gradients begin."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jdp._factored.blocks import widen
+from jdp._gradients import cost, pack, windows
+from jdp._gradients.lazy import Declined, Factor, Label, Settings, Term, Value, extent, factor
+from jdp._gradients.rules.shapes import Params
+
+
+def _attach(term: Term, other: Any, dimensions: Any, is_left: bool, precision: Any) -> Term:
+    """The product of a term, whose window is its whole array, with a plain array."""
+    (summed, other_summed), (batch, other_batch) = dimensions
+    if not is_left:
+        summed, other_summed, batch, other_batch = other_summed, summed, other_batch, batch
+    paired = dict(zip((*other_summed, *other_batch), (*summed, *batch), strict=True))
+    if any(term.is_hot(label) for axis in paired.values() for label in term.axes[axis]):
+        raise Declined
+    other_axes = [
+        term.axes[paired[axis]] if axis in paired else (Label(size),) * (size > 1)
+        for axis, size in enumerate(jnp.shape(other))
+    ]
+    labels = [label for axis in other_axes for label in axis]
+    array = factor(other, ()).array
+    if array.ndim == len(other_axes) and all(len(axis) <= 1 for axis in other_axes):
+        # Keeping the array itself lets a scan see that it already has it stacked.
+        labels = [axis[0] if axis else Label(1) for axis in other_axes]
+    else:
+        array = array.reshape([label.size for label in labels])
+    free = [axis for i, axis in enumerate(term.axes) if i not in paired.values()]
+    other_free = [axis for i, axis in enumerate(other_axes) if i not in paired]
+    axes = [term.axes[i] for i in batch] + (free + other_free if is_left else other_free + free)
+    factors = (*term.factors, Factor(array, tuple(labels)))
+    return Term(factors, tuple(axes), (0,) * len(axes), precision=precision)
+
+
+def _absorb(term: Term, summed: Sequence[Label]) -> Term:
+    """Contracts the last factor with the one other factor that spans `summed`."""
+    *factors, last = term.factors
+    places = {k for k, f in enumerate(factors) if any(label in f.labels for label in summed)}
+    if len(places) != 1 or factors[min(places)].hot:
+        raise Declined
+    first = factors[min(places)]
+    numbers = {label: i for i, label in enumerate(dict.fromkeys(first.labels + last.labels))}
+    labels = tuple(label for label in numbers if label not in summed)
+    left, right, result = ([numbers[x] for x in xs] for xs in (first.labels, last.labels, labels))
+    operands = widen(first.array), left, widen(last.array), right, result
+    factors[min(places)] = Factor(jnp.einsum(*operands, precision=term.precision), labels)
+    return term.replace(factors=tuple(factors))
+
+
+def _owns_an_axis(term: Term) -> bool:
+    owners = {term.owner(label) for label in term.kept}
+    return all(k in owners for k in range(len(term.factors)))
+
+
+def _through(params: Params, xs: list[Value], side: int) -> tuple[list[Term], bool]:
+    """The product with one operand's own terms kept apart, and whether a factor absorbed it.
+
+    This finds the three vectors of a bilinear layer, and spares a merged low-rank update,
+    `x @ (W + A @ B)`, the gradient of the whole matrix.
+    """
+    x, dimensions = xs[side], params["dimension_numbers"]
+    if not x.terms or any(term.is_plain for term in x.terms):
+        raise Declined
+    terms, absorbed = [], False
+    for term in x.terms:
+        term = windows.fill(term, x.array.shape)
+        summed = [label for axis in dimensions[0][side] for label in term.axes[axis]]
+        product = _attach(term, xs[1 - side].array, dimensions, side == 0, params["precision"])
+        if any(term.owner(label) is not None for label in summed):
+            product, absorbed = _absorb(product, summed), True
+        elif not _owns_an_axis(product):
+            raise Declined
+        terms.append(product)
+    return terms, absorbed
+
+
+def dot_general(
+    params: Params, xs: list[Value], ys: list[Value], settings: Settings
+) -> list[Value]:
+    (y,), size = ys, ys[0].array.size
+    if not all(jnp.issubdtype(jnp.result_type(x.array), jnp.floating) for x in xs):
+        raise Declined
+    if any(jnp.size(x.array) == 0 for x in xs):
+        return [y._replace(terms=())]
+    if y.common and not settings.grouping:
+        raise Declined
+    dimensions, precision = params["dimension_numbers"], params["precision"]
+    terms = [_attach(xs[0].plain(), xs[1].array, dimensions, True, precision)]
+    if settings.grouping:
+        return [y._replace(terms=tuple(terms))]
+
+    entries = terms[0].entries
+    for side in (0, 1):
+        try:
+            candidate, absorbed = _through(params, xs, side)
+        except Declined:
+            continue
+        if (fewer := sum(term.entries for term in candidate)) < entries:
+            terms, entries = candidate, fewer
+            if absorbed and math.prod(xs[side].array.shape) > size:
+                y = y._replace(array=pack.evaluate(terms, y.array))
+    if not cost.worth_tracking(entries, size):
+        positions = sum(extent(term.positions) for term in terms)
+        return [y._replace(why=cost.too_large(positions, entries, size))]
+    return [y._replace(terms=tuple(terms))]
