@@ -1,3 +1,49 @@
 """Differentially private training for any JAX model."""
 
+from jdp import accounting, autodiff
+from jdp._factored.batch import Batch
+from jdp._factored.convert import from_dense, norms, to_dense
+from jdp._factored.nodes import Clipped, PerExample
+from jdp._gradients.explain import explain
+from jdp._gradients.grouped import grouped_grad
+from jdp._gradients.losses import average_views
+from jdp._gradients.per_example import per_example_grad, per_example_value_and_grad
+from jdp._ops import affine, bilinear, gather
+from jdp._privacy.adam import corrected_adam
+from jdp._privacy.clipping import Adaptive, Automatic, PerLayer
+from jdp._privacy.plan import Plan
+from jdp._privacy.report import Report
+from jdp._privacy.transform import privatize
+from jdp._privacy.users import by_user
+from jdp._training.microbatches import clipped_grad, clipped_value_and_grad
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "Adaptive",
+    "Automatic",
+    "Batch",
+    "Clipped",
+    "PerExample",
+    "PerLayer",
+    "Plan",
+    "Report",
+    "accounting",
+    "affine",
+    "autodiff",
+    "average_views",
+    "bilinear",
+    "by_user",
+    "clipped_grad",
+    "clipped_value_and_grad",
+    "corrected_adam",
+    "explain",
+    "from_dense",
+    "gather",
+    "grouped_grad",
+    "norms",
+    "per_example_grad",
+    "per_example_value_and_grad",
+    "privatize",
+    "to_dense",
+]

@@ -24,7 +24,7 @@ def integer(name: str, value: Any, *, minimum: int = 1) -> int:
         raise TypeError(f"{name} must be an integer, but it is {value!r}.")
     if not (math.isfinite(value) and value == math.floor(value) and float(value) >= minimum):
         raise ValueError(f"{name} must be an integer of at least {minimum}, but it is {value!r}.")
-    return math.floor(value)
+    return int(math.floor(value))  # noqa: RUF046
 
 
 def number(name: str, value: Any, *, allow_zero: bool = False) -> float:

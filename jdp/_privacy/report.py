@@ -1,0 +1,114 @@
+"""The statement of a run's guarantee, as text, HTML and JSON."""
+
+import dataclasses
+import html
+import json
+import math
+import textwrap
+from typing import Any
+
+_FORMAT = 1
+
+_NOT_COVERED = (
+    "tuning settings on the same data, and other runs on it",
+    "losses, norms and anything else computed from the data without noise",
+    "checkpoints and optimizer state, which hold the secret",
+    "attacks on floating-point rounding or on timing",
+)
+
+
+def round_up(value: float, digits: int = 3) -> str:
+    """A bound in a few significant digits, never below the true one."""
+    if value == 0 or math.isinf(value):
+        return "∞" if value else "0"
+    unit = 10.0 ** (math.floor(math.log10(value)) - digits + 1)
+    return f"{math.ceil(value / unit - 1e-9) * unit:.{digits}g}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Report:
+    """What a run guarantees. Print it, show it in a notebook, or store `to_json()`.
+
+    It holds only settings and counts of steps, so it may be published with the parameters.
+    """
+
+    epsilon: float
+    delta: float
+    unit: str
+    adjacency: str
+    sampler: str
+    accountant: str
+    steps: int
+    """The steps taken, or those planned if the report is not of a run."""
+    planned_steps: int
+    dataset_size: int
+    batch_size: int
+    noise_multiplier: float
+    bands: int
+    advantage: float
+    """A bound on any membership test's true-positive rate minus its false-positive rate."""
+    fixed_secret: bool | None
+    """None if the report is not of a run."""
+    mechanisms: tuple[str, ...]
+    warnings: tuple[str, ...]
+    not_covered: tuple[str, ...] = _NOT_COVERED
+
+    def to_json(self) -> str:
+        """The fields as strict JSON, in which an infinite ε is the string "inf"."""
+        epsilon = self.epsilon if math.isfinite(self.epsilon) else "inf"
+        fields = {"format": _FORMAT, **dataclasses.asdict(self), "epsilon": epsilon}
+        return json.dumps(fields, indent=2, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Report":
+        """Reads what `to_json` wrote, for example to compose it with a later run."""
+        fields: dict[str, Any] = json.loads(text)
+        if (version := fields.pop("format", None)) != _FORMAT:
+            raise ValueError(f"This jdp reads reports of format {_FORMAT}, not {version!r}.")
+        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+        return cls(**{**fields, "epsilon": float(fields["epsilon"])})
+
+    def _title(self) -> str:
+        verdict = "Not private" if math.isinf(self.epsilon) else "Differentially private"
+        planned = " as planned" if self.fixed_secret is None else ""
+        return f"{verdict}{planned}: ε = {round_up(self.epsilon)} at δ = {self.delta:g}"
+
+    def _rows(self) -> list[tuple[str, str]]:
+        secret = {
+            None: "not drawn yet",
+            False: "drawn from the operating system",
+            True: "fixed by the caller: whoever knows it can remove the noise",
+        }
+        risk = (
+            f"Guessing whether a given {self.unit} was in the data, at even odds, an attacker is "
+            f"right at most {round_up(50 + 50 * self.advantage)}% of the time (a "
+            f"membership-inference advantage of at most {round_up(self.advantage)})."
+        )
+        return [
+            ("Unit", f"one {self.unit}, of {self.dataset_size:,} (a number treated as public)"),
+            ("Adjacency", self.adjacency),
+            ("Sampler", f"{self.sampler}, {self.batch_size:,} {self.unit}s a step on average"),
+            ("Steps", f"{self.steps:,} of {self.planned_steps:,}"),
+            ("Noise", f"Gaussian, multiplier {self.noise_multiplier:.4g}"),
+            *([("Mechanisms", "; ".join(self.mechanisms))] if self.mechanisms else []),
+            ("Accountant", self.accountant),
+            ("Risk", risk),
+            ("Secret", secret[self.fixed_secret]),
+            ("Not covered", "; ".join(self.not_covered)),
+            *(("Warning", warning) for warning in self.warnings),
+        ]
+
+    def __repr__(self) -> str:
+        lines = [
+            textwrap.fill(text, 96, initial_indent=f"  {name:<13}", subsequent_indent=" " * 15)
+            for name, text in self._rows()
+        ]
+        return "\n".join([self._title(), *lines])
+
+    def _repr_html_(self) -> str:
+        left = "style='text-align:left;vertical-align:top'"
+        rows = "".join(
+            f"<tr><th {left}>{name}</th><td {left}>{html.escape(text)}</td></tr>"
+            for name, text in self._rows()
+        )
+        return f"<p><strong>{html.escape(self._title())}</strong></p><table>{rows}</table>"

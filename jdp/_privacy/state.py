@@ -1,0 +1,83 @@
+"""The optimizer state of `privatize`.
+
+Users store it, by its field names and, with pickle, by this module's path. Neither may change.
+"""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jdp._privacy.clipping import Adaptive, Automatic, PerLayer
+
+RULES = (float, PerLayer, Automatic, Adaptive)
+
+
+class PrivatizeState(NamedTuple):
+    """It holds the secret. Whoever has it can remove the noise, so never publish it."""
+
+    key: Any
+    """uint32 [4]."""
+    steps: Any
+    """The number of updates released."""
+    refused: Any
+    """The number of batches that a plan turned away."""
+    bound: Any
+    """The L2 bound on one example's contribution at the next step."""
+    plan: Any
+    """uint32 [2]: the plan's fingerprint, or zeros."""
+    fixed_secret: Any
+    rule: Any
+    """The place of the clipping rule in `RULES`."""
+    views: Any
+    strategy: Any
+    """With correlated noise, the coefficients. Kept here, they cannot change during a run."""
+    history: Any
+    """With correlated noise, each leaf's last rows of noise."""
+
+    def __repr__(self) -> str:
+        return f"PrivatizeState(key=<secret>, steps={self.steps!r}, bound={self.bound!r}, ...)"
+
+
+def fingerprint_words(fingerprint: str | None) -> np.ndarray:
+    if fingerprint is None:
+        return np.zeros(2, np.uint32)
+    return np.frombuffer(hashlib.sha256(fingerprint.encode()).digest()[:8], "<u4").copy()
+
+
+def parts(state: Any, kind: type) -> list[Any]:
+    """The parts of an optimizer state that are of one type."""
+    state = getattr(state, "opt_state", state)  # A Flax TrainState or an NNX Optimizer.
+    leaves = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
+
+
+def find(state: Any) -> PrivatizeState:
+    """The one state of `privatize` inside a whole optimizer state, without NNX's wrappers."""
+    found = parts(state, PrivatizeState)
+    if len(found) != 1:
+        raise ValueError(
+            f"state must hold exactly one state of privatize, but it holds {len(found)}. Pass the "
+            "whole state from tx.init(params), where tx = optax.chain(plan.privatize(clip), ...)."
+        )
+    return PrivatizeState(*(next(iter(jax.tree.leaves(field)), None) for field in found[0]))
+
+
+def on_host(state: Any) -> PrivatizeState:
+    """Like `find`, with NumPy arrays and without the history."""
+
+    def fetch(array: Any) -> np.ndarray:
+        if isinstance(array, jax.core.Tracer):
+            raise TypeError("A plan reads the optimizer state on the host: call it outside jit.")
+        if isinstance(array, jax.Array) and not array.is_fully_addressable:
+            array = array.addressable_data(0)
+        return np.asarray(array)
+
+    found = jax.tree.map(fetch, find(state)._replace(history=None))
+    if found.key.shape != (4,) or found.key.dtype != np.uint32:
+        raise ValueError(
+            f"state must be that of one run, as tx.init made it, but its key is {found.key.dtype}"
+            f"{list(found.key.shape)}. Was it stacked, replicated for pmap, or cast?"
+        )
+    return found

@@ -1,0 +1,209 @@
+"""The optax transformation that clips, sums and adds noise."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jdp import _checks
+from jdp._factored import mesh
+from jdp._factored.blocks import working_dtype
+from jdp._factored.nodes import Clipped
+from jdp._privacy import clipping, noise, stamps, streams, wiring
+from jdp._privacy.state import RULES, PrivatizeState, fingerprint_words
+
+
+class Terms(NamedTuple):
+    """What a plan holds its transformation to."""
+
+    fingerprint: str
+    steps: int
+    strategy: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mechanism:
+    rule: clipping.Rule
+    noise_multiplier: float
+    count_noise: float
+    batch_size: float
+    axis_name: Any
+    plan: Terms | None
+    key: np.ndarray | None = dataclasses.field(repr=False)
+
+    def init(self, params: Any) -> PrivatizeState:
+        leaves, structure = jax.tree.flatten(params)
+        strategy = history = None
+        if self.plan is not None and len(self.plan.strategy) > 1:
+            strategy = jnp.asarray(self.plan.strategy, jnp.float32)
+            dtype = working_dtype(*(jax.typeof(leaf).dtype for leaf in leaves))
+            history = tuple(_empty_history(leaf, len(strategy) - 1, dtype) for leaf in leaves)
+        return PrivatizeState(
+            key=jnp.array(streams.fresh_key(params) if self.key is None else self.key),
+            steps=jnp.zeros((), jnp.int32),
+            refused=jnp.zeros((), jnp.int32),
+            bound=jnp.array(self._bound(structure), jnp.float32),
+            plan=jnp.array(fingerprint_words(self.plan and self.plan.fingerprint)),
+            fixed_secret=jnp.array(self.key is not None, jnp.int32),
+            rule=jnp.array(RULES.index(type(self.rule)), jnp.int32),
+            views=jnp.ones((), jnp.int32),
+            strategy=strategy,
+            history=history,
+        )
+
+    def _bound(self, structure: Any) -> float:
+        return clipping.total_bound(self.rule, structure)
+
+    def update(
+        self, updates: Any, state: PrivatizeState, params: Any = None
+    ) -> tuple[Any, PrivatizeState]:
+        del params
+        nodes, structure = wiring.nodes_of(updates, self.rule)
+        if self.plan is not None:
+            wiring.check_origin(nodes, self.plan.fingerprint)
+        axes = wiring.summed_axes(nodes, self.axis_name)
+        if mesh.varying_axes(state.key):
+            raise ValueError("Inside shard_map, the optimizer state must be replicated: use P().")
+        specs = [node._slot.spec for node in nodes]
+        history = state.history and tuple(PartitionSpec(None, *spec) for spec in specs)
+        state_specs = jax.tree.map(lambda _: PartitionSpec(), state)._replace(history=history)
+        release = functools.partial(self._release, structure, axes)
+        leaves, state = mesh.automatically(release, (specs, state_specs), nodes, state)
+        return structure.unflatten(leaves), state
+
+    def _release(
+        self, structure: Any, axes: tuple[Any, ...], nodes: list[Any], state: PrivatizeState
+    ) -> tuple[list[jax.Array], PrivatizeState]:
+        is_adaptive = isinstance(self.rule, clipping.Adaptive)
+        first = nodes[0]
+        bound: Any = state.bound if is_adaptive else self._bound(structure)
+        if isinstance(first, Clipped):
+            sums, votes = [node._total for node in nodes], first._votes
+            bound = first._bound if is_adaptive else bound
+        else:
+            sums, votes = clipping.clip_and_sum(nodes, structure, self.rule, bound)
+        if axes:
+            sums = jax.lax.psum(sums, axes)
+            votes = jax.lax.psum(votes, axes) if is_adaptive else votes
+
+        accepted, nonce = None, (0, 0)
+        if self.plan is not None:
+            accepted, nonce = stamps.inspect(first._origin, state.key, state.steps, axes)
+            accepted &= state.steps < self.plan.steps
+            accepted &= (state.plan == fingerprint_words(self.plan.fingerprint)).all()
+
+        after = state._replace(
+            steps=state.steps + 1,
+            rule=jnp.full_like(state.rule, RULES.index(type(self.rule))),
+            views=jnp.full_like(state.views, first._slot.views),
+        )
+        if self.noise_multiplier:
+            key = streams.derive(state.key, streams.Stream.NOISE, state.steps, nonce)
+            like = [*sums, votes] if is_adaptive else sums
+            draws = noise.standard_normal(key, like, self.noise_multiplier)
+            if is_adaptive:
+                votes = votes + self.count_noise * draws.pop()
+            if state.history is not None:
+                pairs = zip(draws, state.history, strict=True)
+                rows = [noise.correlate(z, past, state.strategy, state.steps) for z, past in pairs]
+                draws = [row for row, _ in rows]
+                after = after._replace(history=tuple(past for _, past in rows))
+            std = jnp.asarray(self.noise_multiplier * bound, sums[0].dtype)
+            sums = [total + std * z for total, z in zip(sums, draws, strict=True)]
+        if isinstance(self.rule, clipping.Adaptive):
+            bound = clipping.next_bound(self.rule, bound, votes, self.batch_size)
+        after = after._replace(bound=jnp.asarray(bound, jnp.float32))
+
+        leaves = [
+            (total / self.batch_size).astype(node._slot.dtype)
+            for total, node in zip(sums, nodes, strict=True)
+        ]
+        if accepted is None:
+            return leaves, after
+        refusal = ([jnp.zeros_like(x) for x in leaves], state._replace(refused=state.refused + 1))
+        return jax.tree.map(functools.partial(jnp.where, accepted), (leaves, after), refusal)
+
+
+def _empty_history(leaf: Any, rows: int, dtype: Any) -> jax.Array:
+    """Zeros for `rows` copies of a leaf, split over devices as the leaf is."""
+    shape = (rows, *jnp.shape(leaf))
+    is_traced = isinstance(leaf, jax.core.Tracer)
+    sharding = mesh.explicit_sharding(leaf) if is_traced else getattr(leaf, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return jnp.zeros(shape, dtype)
+    stacked = NamedSharding(sharding.mesh, PartitionSpec(None, *sharding.spec))
+    if is_traced:
+        return jnp.zeros(shape, dtype, out_sharding=stacked)
+    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=stacked)()
+
+
+def transformation(
+    clip: Any,
+    noise_multiplier: float,
+    batch_size: float,
+    secret: Any,
+    axis_name: Any,
+    plan: Terms | None = None,
+) -> optax.GradientTransformation:
+    rule = clipping.as_rule(clip)
+    if isinstance(rule, clipping.Adaptive) and plan is not None and len(plan.strategy) > 1:
+        raise ValueError(
+            "Adaptive clipping cannot be combined with bands > 1: the analysis of correlated "
+            "noise needs one bound for all steps. Use a fixed clip or jdp.Automatic()."
+        )
+    key = None if secret is None else streams.key_from(secret)
+    multiplier, count_noise = clipping.split_noise(rule, noise_multiplier, batch_size)
+    mechanism = _Mechanism(rule, multiplier, count_noise, batch_size, axis_name, plan, key)
+    # Plain functions compare by identity, as a static field of a Flax TrainState needs.
+    return optax.GradientTransformation(
+        functools.partial(_Mechanism.init, mechanism),
+        functools.partial(_Mechanism.update, mechanism),
+    )
+
+
+def privatize(
+    *,
+    clip: Any,
+    noise_multiplier: float,
+    expected_batch_size: float,
+    secret: int | bytes | None = None,
+    axis_name: Any = None,
+) -> optax.GradientTransformation:
+    """Clips each example's gradient, sums, adds Gaussian noise and divides by a public number.
+
+    Put it first in `optax.chain`. Prefer `Plan.privatize`, which also checks the batches and
+    keeps the account; this one is for a loader of your own.
+
+    Args:
+        clip: The L2 norm that each example's gradient is clipped to, or a rule: `PerLayer`,
+            `Automatic` or `Adaptive`.
+        noise_multiplier: The noise's standard deviation over the rule's total bound. Zero gives
+            no privacy, and is for debugging.
+        expected_batch_size: The divisor. It must not be the size of the batch at hand.
+        secret: Fixes the noise, for experiments. Whoever knows it can remove the noise. By
+            default, each `init` draws one from the operating system.
+        axis_name: Inside `shard_map`, the axis or axes that the batch is split along.
+
+    Returns:
+        A transformation that takes the result of `per_example_grad`, or of `clipped_grad` with
+        the same `clip`. Its state holds the secret.
+
+    Guarantee:
+        Each update is a Gaussian mechanism with this multiplier, for adding or removing one row.
+        For `jdp.accounting.epsilon` to describe the run, you must see to it that each record
+        enters each batch independently with the stated probability, at most once, and that this
+        choice stays secret; that every update is counted; and that no state is used twice, since
+        one state always gives the same noise.
+    """
+    return transformation(
+        clip,
+        _checks.number("noise_multiplier", noise_multiplier, allow_zero=True),
+        _checks.number("expected_batch_size", expected_batch_size),
+        secret,
+        axis_name,
+    )

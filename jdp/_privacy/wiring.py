@@ -1,0 +1,89 @@
+"""Checks, made while tracing, that `privatize` is wired as its guarantee needs."""
+
+from typing import Any
+
+import jax
+import optax
+
+from jdp._factored import mesh
+from jdp._factored.nodes import Clipped, PerExample, flatten, is_node
+from jdp._privacy.clipping import Rule
+
+
+def nodes_of(updates: Any, rule: Rule) -> tuple[list[Any], Any]:
+    """The nodes of a whole, untouched gradient tree, and its structure."""
+
+    def is_masked(value: Any) -> bool:
+        return isinstance(value, optax.MaskedNode)
+
+    split_up = (
+        "Put privatize first in optax.chain, with optax.multi_transform or optax.masked after "
+        "it. To freeze weights, leave them out of params and let the loss close over them."
+    )
+    if any(map(is_masked, jax.tree.leaves(updates, lambda x: is_node(x) or is_masked(x)))):
+        raise ValueError(f"privatize must clip all of an example's gradient at once. {split_up}")
+    nodes, structure = flatten(updates, "privatize", PerExample | Clipped)
+    slots = sorted((node._slot.place, node._slot.out_of) for node in nodes)
+    if slots != [(place, len(nodes)) for place in range(len(nodes))]:
+        raise ValueError(
+            f"privatize got {len(nodes)} leaves that are not the {nodes[0]._slot.out_of} of one "
+            f"gradient, so it cannot bound an example's whole effect. {split_up}"
+        )
+    for node in nodes:
+        if isinstance(node, Clipped) and node._rule != rule:
+            raise ValueError(
+                f"The gradients were clipped with clip={node._rule!r}, but privatize scales its "
+                f"noise to clip={rule!r}. Pass the same clip to both."
+            )
+    return nodes, structure
+
+
+def check_origin(nodes: list[Any], plan: str) -> None:
+    """Refuses gradients of a batch that the plan did not draw."""
+    for node in nodes:
+        if node._origin is None:
+            raise ValueError(
+                "A plan vouches only for its own batches, and this one is not from "
+                "plan.batches(data, state). To change a batch's examples, use "
+                "batch.replace(examples=...). With a loader of your own, use jdp.privatize and "
+                "jdp.accounting, whose documentation says what you must then guarantee."
+            )
+        if node._origin.plan != plan:
+            raise ValueError(
+                f"This batch is from another plan ({node._origin.plan}) than the optimizer "
+                f"({plan}). Take plan.batches and plan.privatize from one plan."
+            )
+
+
+def summed_axes(nodes: list[Any], axis_name: Any) -> tuple[Any, ...]:
+    """The named axes to sum over, which must be all those that the gradients are split along."""
+    axes = () if axis_name is None else axis_name
+    axes = tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+    sizes = {}
+    for axis in axes:
+        try:
+            sizes[axis] = jax.lax.axis_size(axis)
+        except NameError as error:
+            raise ValueError(
+                f"axis_name is {axis!r}, but no such axis is bound here. It is for shard_map; "
+                "under jit on a mesh, leave it out."
+            ) from error
+    current = jax.sharding.get_abstract_mesh()
+    manual = {axis for axis in current.manual_axes if current.shape[axis] > 1}
+    if not manual:
+        return axes
+    # With check_vma=False, types do not say what varies, so anything might.
+    is_tracked = bool(mesh.varying_axes(jax.lax.axis_index(tuple(manual))))
+    varying = manual & mesh.varying_axes(nodes) if is_tracked else manual
+    if missing := sorted(varying - set(axes)):
+        raise ValueError(
+            f"Inside shard_map, the gradients differ along {missing}, which axis_name="
+            f"{axis_name!r} leaves out, so devices would release different sums with the same "
+            "noise. Name every axis that splits the batch. To split parameters, use jit on a mesh."
+        )
+    if repeated := sorted(manual & set(axes) - varying):
+        raise ValueError(
+            f"axis_name names {repeated}, along which the batch is not split, so each example "
+            "would count once for each device. Split the batch along it, or leave it out."
+        )
+    return axes

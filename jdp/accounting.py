@@ -1,0 +1,73 @@
+"""Privacy accounting without a plan, and for several runs on the same data.
+
+`epsilon` and `noise_multiplier` describe `steps` updates of `jdp.privatize` on Poisson batches:
+each record enters each batch independently, with probability `sampling_rate`. They do not hold
+for shuffled batches of a fixed size, whose true ε can be several times larger.
+"""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from jdp import _checks
+from jdp._privacy import accountant, strategy
+from jdp._privacy.plan import Plan
+from jdp._privacy.report import Report
+
+__all__ = ["compose", "epsilon", "noise_multiplier"]
+
+
+def epsilon(*, sampling_rate: float, noise_multiplier: float, steps: int, delta: float) -> float:
+    """An upper bound on ε at `delta`, for adding or removing one example."""
+    event = accountant.Event(sampling_rate, noise_multiplier, steps)
+    return accountant.bound([event], delta).epsilon
+
+
+def noise_multiplier(*, sampling_rate: float, epsilon: float, steps: int, delta: float) -> float:
+    """A noise multiplier whose ε is at most `epsilon`, and within 1% of it."""
+    return accountant.calibrate(
+        sampling_rate=sampling_rate, steps=steps, epsilon=epsilon, delta=delta
+    )
+
+
+def compose(runs: Iterable[Any], *, delta: float | None = None) -> float:
+    """One ε for several runs on the same data, which is less than the sum of theirs.
+
+    Args:
+        runs: Plans, which count in full, or reports or results of `fit`, which count the steps
+            that were taken.
+        delta: The δ of the whole. By default the one that all the runs share.
+
+    Guarantee:
+        It holds if the runs have independent secrets, and their rates, multipliers and numbers
+        of steps were not chosen by looking at each other's results.
+    """
+    if not isinstance(runs, Iterable):
+        raise TypeError(f"runs must be a list of plans or reports, not a {type(runs).__name__}.")
+    settings = [run if isinstance(run, Plan) else getattr(run, "report", run) for run in runs]
+    if not settings or not all(isinstance(run, Plan | Report) for run in settings):
+        kinds = [type(run).__name__ for run in settings]
+        raise TypeError(f"runs must hold plans, reports or results of fit, but it holds {kinds}.")
+    if len({run.unit for run in settings}) > 1:
+        raise ValueError("runs mixes examples and users as the unit, so they have no one ε.")
+    if sum(bool(getattr(run, "fixed_secret", False)) for run in settings) > 1:
+        warnings.warn(
+            "Several runs have a fixed secret. If it is the same one they share their noise, and "
+            "this ε does not hold.",
+            stacklevel=2,
+        )
+    deltas = sorted({run.delta for run in settings})
+    if delta is None and len(deltas) > 1:
+        raise ValueError(f"The runs have different values of δ, {deltas}, so pass delta.")
+    events = [
+        strategy.event(
+            dataset_size=run.dataset_size,
+            batch_size=run.batch_size,
+            noise_multiplier=run.noise_multiplier,
+            steps=run.steps,
+            bands=run.bands,
+        )
+        for run in settings
+    ]
+    delta = deltas[0] if delta is None else _checks.probability("delta", delta)
+    return accountant.bound(events, delta).epsilon
