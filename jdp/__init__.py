@@ -15,7 +15,10 @@ from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report
 from jdp._privacy.transform import privatize
 from jdp._privacy.users import by_user
+from jdp._training.audit import audit
+from jdp._training.loop import FitResult, fit
 from jdp._training.microbatches import clipped_grad, clipped_value_and_grad
+from jdp._training.progress import Progress
 
 __version__ = "0.1.0"
 
@@ -24,12 +27,15 @@ __all__ = [
     "Automatic",
     "Batch",
     "Clipped",
+    "FitResult",
     "PerExample",
     "PerLayer",
     "Plan",
+    "Progress",
     "Report",
     "accounting",
     "affine",
+    "audit",
     "autodiff",
     "average_views",
     "bilinear",
@@ -38,6 +44,7 @@ __all__ = [
     "clipped_value_and_grad",
     "corrected_adam",
     "explain",
+    "fit",
     "from_dense",
     "gather",
     "grouped_grad",

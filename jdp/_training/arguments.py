@@ -1,0 +1,86 @@
+"""Checks of what `fit` is given, and the first optimizer state."""
+
+import inspect
+from typing import Any
+
+import jax
+import optax
+
+from jdp._gradients import inputs
+from jdp._privacy.plan import Plan
+from jdp._privacy.state import PrivatizeState, parts
+
+_ORDER = "The order is fit(loss, params, data, optimizer, plan, clip=...)."
+
+
+def check(loss: Any, params: Any, optimizer: Any, plan: Any, callback: Any) -> None:
+    if not callable(loss):
+        raise TypeError(f"loss must be a function, but it is a {type(loss).__name__}. {_ORDER}")
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be a jdp.Plan, but it is a {type(plan).__name__}. {_ORDER}")
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            "optimizer must be an optax transformation, such as optax.adam(1e-3), but it is a "
+            f"{type(optimizer).__name__}. {_ORDER}"
+        )
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
+        raise TypeError("fit runs on the host and compiles its own step: call it outside jit.")
+    try:
+        inputs.check_params(params)
+    except TypeError as error:
+        raise TypeError(f"{error} {_ORDER}") from None
+    if callback is not None and not _accepts(callback, 1):
+        raise TypeError(
+            "callback must be a function of one argument, which has .step, .params and .epsilon, "
+            f"but it is {callback!r}."
+        )
+
+
+def check_loss(loss: Any, takes_key: bool) -> None:
+    if takes_key and not _accepts(loss, 3):
+        raise TypeError("With loss_takes_key=True, loss must take (params, example, key).")
+    if not takes_key and not _accepts(loss, 2):
+        raise TypeError(
+            "loss must take (params, example), where example is one row of data, such as (x, y). "
+            "If it also takes a random key, pass loss_takes_key=True."
+        )
+
+
+def _accepts(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # It has no signature to read.
+        pass
+    return True
+
+
+def optimizer_state(optimizer: optax.GradientTransformation, params: Any) -> Any:
+    """The optimizer's first state, in the dtypes that it has after an update."""
+    state = optimizer.init(params)
+    if parts(state, PrivatizeState):
+        raise ValueError(
+            "optimizer already contains privatize, which fit adds by itself. Pass only what comes "
+            "after it, such as optax.adam(1e-3)."
+        )
+    if parts(state, optax.MultiStepsState):
+        raise ValueError(
+            "optax.MultiSteps would add noise to each small batch and not once to their sum. Give "
+            "the plan the whole batch_size, and pass microbatch_size to fit, which accumulates "
+            "through jdp.clipped_grad."
+        )
+    try:
+        _, after = jax.eval_shape(optimizer.update, params, state, params)
+    except TypeError as error:
+        error.add_note(
+            "fit calls optimizer.update(updates, state, params). It passes no loss value, which "
+            "is not private, so line searches and optax.contrib.reduce_on_plateau cannot be used."
+        )
+        raise
+
+    def settle(leaf: Any, later: Any) -> Any:
+        leaf = jax.numpy.asarray(leaf)
+        return leaf if leaf.dtype == later.dtype else leaf.astype(later.dtype)
+
+    return jax.tree.map(settle, state, after)
