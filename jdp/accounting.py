@@ -25,9 +25,10 @@ def epsilon(*, sampling_rate: float, noise_multiplier: float, steps: int, delta:
 
 def noise_multiplier(*, sampling_rate: float, epsilon: float, steps: int, delta: float) -> float:
     """A noise multiplier whose ε is at most `epsilon`, and within 1% of it."""
-    return accountant.calibrate(
-        sampling_rate=sampling_rate, steps=steps, epsilon=epsilon, delta=delta
-    )
+    rate = _checks.probability("sampling_rate", sampling_rate, allow_one=True)
+    steps, delta = _checks.integer("steps", steps), _checks.probability("delta", delta)
+    accountant.check_needs_noise(rate, steps, delta)
+    return accountant.calibrate(sampling_rate=rate, steps=steps, epsilon=epsilon, delta=delta)
 
 
 def compose(runs: Iterable[Any], *, delta: float | None = None) -> float:

@@ -1,7 +1,7 @@
 """Batches, and the private fields by which a plan recognises its own."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,13 @@ class Batch:
         Row i of the new examples must depend on row i of the old ones alone.
         """
         return dataclasses.replace(self, **changes)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "A Batch cannot be unpacked, because its mask must stay with its examples. Pass it "
+            "whole, as in jdp.per_example_grad(loss)(params, batch), and unpack each example "
+            "inside the loss. To look at the padded arrays, use batch.examples."
+        )
 
 
 @jax.tree_util.register_dataclass

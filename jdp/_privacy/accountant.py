@@ -4,6 +4,7 @@ dp-accounting and SciPy take seconds to import, so they are imported on first us
 """
 
 import collections
+import decimal
 import functools
 import itertools
 import math
@@ -66,7 +67,25 @@ def calibrate(*, sampling_rate: float, steps: int, epsilon: float, delta: float)
     epsilon = _checks.number("epsilon", epsilon)
     if epsilon < SMALLEST_EPSILON:
         raise ValueError(f"epsilon must be at least {SMALLEST_EPSILON}, but it is {epsilon!r}.")
-    return _calibrate(event.sampling_rate, event.steps, epsilon, _checked_delta(delta))
+    delta = _checked_delta(delta)
+    sigma = _calibrate(event.sampling_rate, event.steps, epsilon, delta)
+    # Stored states are tied to σ. With few digits, it is the same wherever rounding differs.
+    for digits in (4, 5):
+        short = float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(sigma)))
+        spent = _bound((event._replace(noise_multiplier=short),), delta).epsilon
+        if 0.995 * epsilon <= spent <= epsilon:
+            return short
+    return sigma
+
+
+def check_needs_noise(sampling_rate: float, steps: int, delta: float) -> None:
+    """Refuses to calibrate where any ε is met by publishing the sampled examples outright."""
+    if sampling_rate * steps <= delta:
+        raise ValueError(
+            f"delta={delta:g} covers the whole chance that an example is ever sampled (at most "
+            f"{sampling_rate * steps:.3g}), so any epsilon would be met without noise, and those "
+            "that are sampled would have no protection. Choose a much smaller delta."
+        )
 
 
 def _checked_delta(delta: float) -> float:
@@ -159,7 +178,6 @@ def _calibrate(rate: float, steps: int, epsilon: float, delta: float) -> float:
     too_small, enough = 0.0, math.inf
     previous = None
     for attempt in itertools.count():
-        # Six digits make the result the same on machines that round differently.
         sigma = float(f"{min(max(sigma, SMALLEST_MULTIPLIER), LARGEST_MULTIPLIER):.6g}")
         spent = _bound((Event(rate, sigma, steps),), delta).epsilon
         if spent <= epsilon:

@@ -27,7 +27,6 @@ from jdp._privacy import (
 from jdp._privacy.adam import CorrectedAdamState
 from jdp._privacy.report import Report, round_up
 from jdp._privacy.state import RULES, PrivatizeState, fingerprint_words, on_host, parts
-from jdp._privacy.users import Users
 
 _CLIPPING = {
     float: "clipping to norm {:.4g}",
@@ -62,7 +61,7 @@ class Plan:
         unit: "example", or "user" for data grouped by `jdp.by_user`.
 
     Attributes:
-        epsilon: The ε of the whole plan: at most the target, and within 1% of it.
+        epsilon: The ε of the whole plan: at most the target and, below the thousands, within 1%.
 
     Guarantee:
         The updates of one run are together (ε, δ)-differentially private for adding or removing
@@ -108,6 +107,7 @@ class Plan:
         steps = _checks.integer("steps", steps)
         if epsilon is not None:
             epsilon = _checks.number("epsilon", epsilon)
+            accountant.check_needs_noise(batch / size, steps, delta)
 
         shape = {"dataset_size": size, "batch_size": batch, "steps": steps}
         if isinstance(bands, str):
@@ -163,7 +163,8 @@ class Plan:
             maker = "another plan's privatize" if found.plan.any() else "jdp.privatize"
             raise ValueError(
                 f"This state was made by {maker}, so this plan ({self._fingerprint}) cannot vouch "
-                "for it. Build the optimizer with plan.privatize(clip) from the same plan."
+                "for it. Build the optimizer with plan.privatize(clip) from the same plan. To make "
+                "a stored run's plan again exactly, give the noise_multiplier in its report."
             )
         if found.refused:
             raise RuntimeError(
@@ -234,7 +235,7 @@ class Plan:
         return loading.Batches(load, first, self.steps)
 
     def _check_data(self, source: sources.Source) -> None:
-        if isinstance(source, Users) != (self.unit == "user"):
+        if source.unit != self.unit:
             raise ValueError(
                 "A plan with unit='user' goes with data from jdp.by_user, and only with that. This "
                 f"plan has unit={self.unit!r}, and data is {'not ' * (self.unit == 'user')}grouped."

@@ -1,6 +1,7 @@
 """The statement of a run's guarantee, as text, HTML and JSON."""
 
 import dataclasses
+import decimal
 import html
 import json
 import math
@@ -19,17 +20,17 @@ _NOT_COVERED = (
 
 def round_up(value: float, digits: int = 3) -> str:
     """A bound in a few significant digits, never below the true one."""
-    if value == 0 or math.isinf(value):
-        return "∞" if value else "0"
-    unit = 10.0 ** (math.floor(math.log10(value)) - digits + 1)
-    return f"{math.ceil(value / unit - 1e-9) * unit:.{digits}g}"
+    if math.isinf(value):
+        return "∞"
+    rounded = decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(float(value)))
+    return f"{float(rounded):.12g}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Report:
     """What a run guarantees. Print it, show it in a notebook, or store `to_json()`.
 
-    It holds only settings and counts of steps, so it may be published with the parameters.
+    Nothing in it comes from the data without noise, so it may be published with the parameters.
     """
 
     epsilon: float
@@ -63,7 +64,8 @@ class Report:
     def from_json(cls, text: str) -> "Report":
         """Reads what `to_json` wrote, for example to compose it with a later run."""
         fields: dict[str, Any] = json.loads(text)
-        if (version := fields.pop("format", None)) != _FORMAT:
+        version = fields.pop("format", None) if isinstance(fields, dict) else None
+        if version != _FORMAT:
             raise ValueError(f"This jdp reads reports of format {_FORMAT}, not {version!r}.")
         fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
         return cls(**{**fields, "epsilon": float(fields["epsilon"])})
@@ -71,7 +73,7 @@ class Report:
     def _title(self) -> str:
         verdict = "Not private" if math.isinf(self.epsilon) else "Differentially private"
         planned = " as planned" if self.fixed_secret is None else ""
-        return f"{verdict}{planned}: ε = {round_up(self.epsilon)} at δ = {self.delta:g}"
+        return f"{verdict}{planned}: ε = {round_up(self.epsilon)} at δ = {round_up(self.delta)}"
 
     def _rows(self) -> list[tuple[str, str]]:
         secret = {
@@ -89,7 +91,7 @@ class Report:
             ("Adjacency", self.adjacency),
             ("Sampler", f"{self.sampler}, {self.batch_size:,} {self.unit}s a step on average"),
             ("Steps", f"{self.steps:,} of {self.planned_steps:,}"),
-            ("Noise", f"Gaussian, multiplier {self.noise_multiplier:.4g}"),
+            ("Noise", f"Gaussian, multiplier {self.noise_multiplier:.12g}"),
             *([("Mechanisms", "; ".join(self.mechanisms))] if self.mechanisms else []),
             ("Accountant", self.accountant),
             ("Risk", risk),

@@ -23,6 +23,9 @@ class Source(abc.ABC):
     holds_arrays = False
     """Whether the rows lie in arrays, so that reading all of them is cheap and repeatable."""
 
+    unit = "example"
+    """What one row is."""
+
     @abc.abstractmethod
     def __len__(self) -> int:
         """The number of rows."""
@@ -144,6 +147,12 @@ def _wrap(data: Any, name: str, size: int | None) -> Source | None:
     if structure is None:
         return _wrap_leaf(data, name)
     columns = [_wrap(child, name + key, size) for key, child in children]
+    for (key, _), column in zip(children, columns, strict=True):
+        if column is not None and column.unit != Source.unit:
+            raise TypeError(
+                f"{name}{key} is grouped by user, so it must be the whole of the data. Group all "
+                "the columns together, as in jdp.by_user((x, y), user_ids, max_records=...)."
+            )
     lengths = {
         name + key: len(column)
         for (key, _), column in zip(children, columns, strict=True)

@@ -23,6 +23,7 @@ class Stream(enum.IntEnum):
     GROUPS = 3
     MODEL = 4
     RUN = 5
+    CANARIES = 6
 
 
 def threefry(key: Any, counter: Sequence[Any]) -> tuple[Any, ...]:

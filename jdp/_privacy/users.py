@@ -16,6 +16,8 @@ from jdp._privacy import leaves, sources
 class Users(sources.Source):
     """A dataset with one row for each user, in order of first appearance. See `by_user`."""
 
+    unit = "user"
+
     def __init__(self, records: sources.Source, owners: np.ndarray, max_records: int):
         self.max_records = max_records
         self.holds_arrays = records.holds_arrays
