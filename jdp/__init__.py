@@ -16,7 +16,7 @@ from jdp._privacy.report import Report
 from jdp._privacy.transform import privatize
 from jdp._privacy.users import by_user
 from jdp._training.audit import audit
-from jdp._training.loop import FitResult, fit
+from jdp._training.fit import FitResult, fit
 from jdp._training.microbatches import clipped_grad, clipped_value_and_grad
 from jdp._training.progress import Progress
 

@@ -1,0 +1,210 @@
+"""An empirical lower bound on ε from one run (Steinke, Nasr and Jagielski, arXiv:2305.08846)."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jdp import _checks
+from jdp._factored.batch import Records
+from jdp._gradients.losses import average_views
+from jdp._gradients.per_example import per_example_grad
+from jdp._privacy import clipping, sources, streams
+from jdp._privacy.plan import Plan
+from jdp._privacy.report import round_up
+from jdp._privacy.state import PrivatizeState, on_host, parts
+from jdp._privacy.users import by_user
+
+_STRENGTH = 100  # A canary's norm, over the clip norm.
+_CANARIES = 5000
+_RECORDS = 3  # The most that one user holds.
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Audit:
+    """What an audit found: with this `confidence`, the true ε at `delta` is `epsilon` or more."""
+
+    epsilon: float
+    claimed: float
+    delta: float
+    confidence: float
+    correct: int
+    guesses: int
+    canaries: int
+
+    @property
+    def passed(self) -> bool:
+        """Whether the claim stands. That is evidence, not proof."""
+        return self.epsilon <= self.claimed
+
+    def __repr__(self) -> str:
+        verdict, relation = ("passed", "within") if self.passed else ("FAILED", "above")
+        return (
+            f"Audit {verdict}: ε ≥ {math.floor(1000 * self.epsilon) / 1000:g} with "
+            f"{100 * self.confidence:g}% confidence, {relation} the claimed ε = "
+            f"{round_up(self.claimed)} at δ = {round_up(self.delta)}. {self.correct:,} of "
+            f"{self.guesses:,} guesses were right, among {self.canaries:,} canaries."
+        )
+
+
+def lower_bound(canaries: int, guesses: int, correct: int, delta: float, level: float) -> float:
+    """The largest ε under which this many right guesses have a chance of at most `level`.
+
+    The chance is the paper's Corollary 5.4: a binomial tail, as for randomised response at ε,
+    plus δ times the steepest average slope of that tail.
+    """
+    from scipy import special, stats  # Slow to import.
+
+    def chance(epsilon: float) -> float:
+        tails = stats.binom.sf(
+            correct - 1 - np.arange(correct + 1), guesses, special.expit(epsilon)
+        )
+        slope = np.max((tails[1:] - tails[0]) / np.arange(1, correct + 1), initial=0)
+        return float(tails[0] + 2 * canaries * delta * slope)
+
+    rejected, plausible = 0.0, 64.0
+    while plausible - rejected > 1e-6:
+        middle = (rejected + plausible) / 2
+        rejected, plausible = (middle, plausible) if chance(middle) < level else (rejected, middle)
+    return rejected
+
+
+class _Numbers(sources.Source):
+    """Row i holds the number i, up to a ceiling. It takes no memory, whatever its length."""
+
+    def __init__(self, length: int, ceiling: int):
+        self._length, self._ceiling = length, ceiling
+
+    def __len__(self) -> int:
+        return self._length
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        return np.minimum(positions, self._ceiling).astype(np.int32)
+
+
+def _data(plan: Plan, canaries: int) -> sources.Source:
+    """Each unit's canary number, which is `canaries` for the units that have none."""
+    numbers = _Numbers(plan.dataset_size, canaries)
+    if plan.unit != "user":
+        return numbers
+    users = np.arange(plan.dataset_size)
+    owners = np.repeat(users, 1 + users % _RECORDS)
+    return by_user(numbers.take(owners), owners, max_records=_RECORDS)
+
+
+def _leaf_norms(rule: clipping.Rule) -> Any:
+    """A tree of parameters for the rule, with the norm that a clipped canary has in each."""
+    if isinstance(rule, clipping.PerLayer):
+        return [rule.clip] * 2 if isinstance(rule.clip, float) else rule.clip
+    return [clipping.total_bound(rule, jax.tree.structure(0)) / math.sqrt(2)] * 2
+
+
+def _evidence(plan: Plan, update: np.ndarray) -> np.ndarray:
+    """One step's evidence for each canary, if updates go along gradients, and if against them."""
+    if not np.isfinite(update).all():
+        raise ValueError("The transformation gave an update that is not finite.")
+    # The update's own spread stands in for that of the noise, which need not be what is claimed.
+    z = np.stack([update, -update]) / (np.sqrt(np.mean(update**2)) or 1)
+    rate = plan.batch_size / plan.dataset_size
+    if plan.bands > 1 or rate == 1 or plan.noise_multiplier == 0:
+        return z  # Correlated noise is made to cancel in the plain sum.
+    shift = min(1 / plan.noise_multiplier, 4)
+    return np.logaddexp(math.log1p(-rate), math.log(rate) + shift * z - shift**2 / 2)
+
+
+def audit(
+    plan: Plan,
+    clip: Any = 1.0,
+    *,
+    canaries: int | None = None,
+    guesses: int | None = None,
+    confidence: float = 0.95,
+    views: int = 1,
+    secret: int | bytes | None = None,
+    transformation: optax.GradientTransformation | None = None,
+) -> Audit:
+    """Attacks one run of a plan, through its real sampler, clipping and noise.
+
+    A canary is a unit whose gradient is 100 times the clip norm, in coordinates of its own. A
+    coin decides whether each is in the data. The attacker sees every update, and names the
+    canaries with the most evidence for them. No real data or model takes part.
+
+    Args:
+        plan: The plan whose ε is the claim. All its steps are run.
+        clip: The number or rule, as for `privatize`.
+        canaries: How many to plant. By default 5,000, or `plan.dataset_size` if that is less.
+            With under 1,000, or with δ above about 1 / (10 × canaries), the audit has little power.
+        guesses: How many to name. By default a tenth. Choose it before seeing any result.
+        confidence: The confidence of the lower bound.
+        views: Above one, the loss is random and goes through `average_views`.
+        secret: Fixes the coins and the batches, and the noise of the default transformation.
+        transformation: A mechanism to audit in place of `plan.privatize(clip)`. It gets the
+            result of `per_example_grad`, which `to_dense` turns into arrays.
+
+    Returns:
+        A printable result, with the lower bound `epsilon`, the plan's ε as `claimed`, `passed`,
+        and the counts `correct`, `guesses` and `canaries`.
+
+    Guarantee:
+        A mechanism that keeps the plan's (ε, δ) fails with chance at most `1 - confidence`.
+        Passing proves nothing: the audit finds gross faults, not an ε that is a little too low.
+    """
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be a jdp.Plan, but it is a {type(plan).__name__}.")
+    size = plan.dataset_size
+    count = min(_CANARIES, size) if canaries is None else _checks.integer("canaries", canaries)
+    guesses = max(count // 10, 1) if guesses is None else _checks.integer("guesses", guesses)
+    confidence = _checks.probability("confidence", confidence)
+    if count > size:
+        raise ValueError(f"canaries must be at most the plan's dataset_size ({size}), not {count}.")
+    if guesses > count:
+        raise ValueError(f"guesses must be at most canaries ({count}), not {guesses}.")
+    norms = _leaf_norms(clipping.as_rule(clip))
+    weights = jax.tree.leaves(norms)
+
+    def loss(params: Any, number: jax.Array, key: jax.Array) -> jax.Array:
+        pairs = zip(weights, jax.tree.leaves(params), strict=True)
+        strength = _STRENGTH * (jax.random.uniform(key, minval=1, maxval=2) if views > 1 else 1)
+        return strength * sum(weight * leaf[number] for weight, leaf in pairs)
+
+    grad = per_example_grad(average_views(loss, views))
+    params = jax.tree.map(lambda _: jnp.zeros(count, jnp.float32), norms)
+    own = plan.privatize(clip, secret=secret)
+    tx = own if transformation is None else transformation
+
+    @jax.jit
+    def step(state: Any, batch: Any) -> Any:
+        return tx.update(grad(params, batch, key=jax.random.key(0)), state, params)
+
+    state = tx.init(params)
+    is_planned = any(np.any(part.plan) for part in parts(state, PrivatizeState))
+    sampler = state if is_planned else own.init(params)
+    key = on_host(sampler).key if secret is None else streams.key_from(secret)
+    coins = np.random.default_rng(streams.derive(key, streams.Stream.CANARIES)).random(count) < 0.5
+    present = np.append(coins, False)
+
+    scores = np.zeros((2, count))
+    for batch in plan.batches(_data(plan, count), sampler):
+        examples = batch.examples
+        numbers = examples.values[:, 0] if isinstance(examples, Records) else examples
+        # Masking removes a unit. A zero gradient would not: it votes on an adaptive threshold.
+        updates, state = step(state, batch.replace(mask=batch.mask & present[numbers]))
+        scores += _evidence(plan, np.dot(weights, np.array(jax.tree.leaves(updates), np.float64)))
+    if is_planned:
+        plan.spent(state)  # Raises if batches were refused, which would pass for privacy.
+
+    named = np.argsort(-max(scores, key=np.sum), kind="stable")[:guesses]
+    correct = int(coins[named].sum())
+    return Audit(
+        epsilon=lower_bound(count, guesses, correct, plan.delta, 1 - confidence),
+        claimed=plan.epsilon,
+        delta=plan.delta,
+        confidence=confidence,
+        correct=correct,
+        guesses=guesses,
+        canaries=count,
+    )
