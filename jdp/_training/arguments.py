@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from jdp._gradients import inputs
@@ -80,7 +81,7 @@ def optimizer_state(optimizer: optax.GradientTransformation, params: Any) -> Any
         raise
 
     def settle(leaf: Any, later: Any) -> Any:
-        leaf = jax.numpy.asarray(leaf)
+        leaf = jnp.asarray(leaf)
         return leaf if leaf.dtype == later.dtype else leaf.astype(later.dtype)
 
     return jax.tree.map(settle, state, after)

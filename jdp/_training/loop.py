@@ -1,80 +1,84 @@
-"""`fit`: the private training loop."""
+"""Takes the steps of a run, and saves it on the way and when it is stopped."""
 
 import collections
 import dataclasses
-import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import jax
-import optax
-from jax.sharding import Mesh
 
-from jdp._privacy import sources
+from jdp._factored.batch import Batch
 from jdp._privacy.plan import Plan
-from jdp._privacy.report import Report
-from jdp._training import arguments, placement
-from jdp._training.microbatches import clipped_grad
+from jdp._training import interrupts
 from jdp._training.progress import Bar, Progress
 from jdp._training.step import Step
 
+if TYPE_CHECKING:
+    from jdp._training.checkpoints import Checkpoints
 
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class FitResult:
+# The host prepares the next batch while these steps run. More would only hold more memory.
+_IN_FLIGHT = 2
+
+
+@dataclasses.dataclass(repr=False)
+class Loop:
+    """A run in progress: the parameters and the state after `count` steps."""
+
+    plan: Plan
     params: Any
-    epsilon: float
-    report: Report
-    opt_state: Any
+    state: Any
+    count: int
+    checkpoints: "Checkpoints | None"
+    save_every: int
 
+    def run(
+        self,
+        step: Step,
+        batches: Iterable[Batch],
+        callback: Callable[[Progress], Any] | None,
+        bar: Bar | None,
+    ) -> None:
+        pending: collections.deque[jax.Array] = collections.deque()
+        try:
+            for batch in batches:
+                pending.append(self._advance(step, batch))
+                if len(pending) > _IN_FLIGHT:
+                    pending.popleft().block_until_ready()
+                if self.count % self.save_every == 0 or self.count == self.plan.steps:
+                    self._save()
+                if bar is not None:
+                    bar.advance()
+                if callback is not None:
+                    callback(Progress(self.plan, self.count, self.params, self._note_seen))
+            jax.block_until_ready(self.params)
+        except BaseException as error:
+            self._save_after(error)
+            raise
 
-def fit(
-    loss: Callable[..., Any],
-    params: Any,
-    data: Any,
-    optimizer: optax.GradientTransformation,
-    plan: Plan,
-    *,
-    clip: Any,
-    loss_takes_key: bool = False,
-    microbatch_size: int | None = None,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
-    checkpoint_every: int | None = None,
-    secret: int | bytes | None = None,
-    callback: Callable[[Progress], Any] | None = None,
-    progress: bool = True,
-    mesh: Mesh | None = None,
-    batch_axis: str | tuple[str, ...] | None = None,
-) -> FitResult:
-    arguments.check(loss, params, optimizer, plan, callback)
-    source = sources.as_source(data, plan.dataset_size)
-    gradient = clipped_grad(loss, clip, microbatch_size=microbatch_size)
-    privatize = plan.privatize(clip, secret=secret)
-    where = placement.choose(params, mesh, batch_axis)
-    multiple = where.row_multiple(microbatch_size)
-    params = where.put(params, "params", copy=True)
-    state = (privatize.init(params), arguments.optimizer_state(optimizer, params))
-    state = where.put(state, "state", copy=True)
-    step = Step(
-        gradient,
-        optax.chain(privatize, optimizer),
-        where,
-        takes_key=loss_takes_key,
-        donate_params=callback is None,
-    )
-    bar = Bar(plan, 0) if progress and jax.process_index() == 0 else None
-    pending: collections.deque[jax.Array] = collections.deque()
-    for count, batch in enumerate(
-        plan.batches(source, state, sharding=where.batch_sharding, multiple_of=multiple), 1
-    ):
-        params, state, done = step.compiled(params, state, batch)(params, state, batch)
-        pending.append(done)
-        if len(pending) > 2:
-            pending.popleft().block_until_ready()
-        if bar:
-            bar.advance()
-        if callback:
-            callback(Progress(plan, count, params, lambda _: None))
-    if bar:
-        bar.close()
-    report = plan.report(state)
-    return FitResult(params, report.epsilon, report, state)
+    def _advance(self, step: Step, batch: Batch) -> jax.Array:
+        update = step.compiled(self.params, self.state, batch)
+        with interrupts.deferred():  # The call uses up the old state.
+            self.params, self.state, done = update(self.params, self.state, batch)
+            self.count += 1
+        return done
+
+    def _note_seen(self, count: int) -> None:
+        if self.checkpoints is not None:
+            self.checkpoints.note_seen(count)
+
+    def _save(self) -> None:
+        if self.checkpoints is not None:
+            with interrupts.deferred():
+                self.checkpoints.save(self.count, self.params, self.state)
+
+    def _save_after(self, error: BaseException) -> None:
+        if self.checkpoints is None:
+            return
+        # A save needs every process, and the others may not have stopped at this step.
+        if jax.process_count() == 1:
+            try:
+                self._save()
+            except Exception as failure:
+                error.add_note(f"Step {self.count} could not be saved: {failure}")
+        if self.checkpoints.step:
+            error.add_note(f"Call fit again to resume from step {self.checkpoints.step}.")

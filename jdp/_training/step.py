@@ -1,16 +1,26 @@
 """The private update, compiled once for each shape of batch."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jdp._factored.batch import Batch
 from jdp._gradients import compat
 from jdp._privacy import state as private_state
 from jdp._training.placement import Placement
+
+
+def _as_traced(original: Any, placed: jax.Array) -> Any:
+    """The type that a constant had in the trace, which names no mesh if it lay on none."""
+    traced = jax.typeof(original)
+    if not traced.sharding.mesh.empty:
+        return placed
+    return jax.ShapeDtypeStruct(traced.shape, traced.dtype, weak_type=traced.weak_type)
 
 
 class Step:
@@ -31,7 +41,7 @@ class Step:
         self._gradient, self._optimizer, self._placement = gradient, optimizer, placement
         self._takes_key, self._donated = takes_key, (1, 2) if donate_params else (2,)
         self._compiled: dict[int, Callable[..., Any]] = {}
-        self._constants: dict[int, tuple[Any, jax.Array]] = {}
+        self._constants: dict[Any, tuple[Any, jax.Array]] = {}
 
     def compiled(self, params: Any, state: Any, batch: Batch) -> Callable[..., Any]:
         """A function of these arguments that gives the next two, and a scalar to wait on."""
@@ -49,12 +59,17 @@ class Step:
         return optax.apply_updates(params, updates), after, done
 
     def _place(self, constant: Any) -> jax.Array:
-        """Programs for different shapes share one copy. Keeping the original keeps its id valid."""
-        source = getattr(constant, "val", constant)  # JAX wraps NumPy arrays anew for each trace.
-        if id(source) not in self._constants:
-            name = f"An array of shape {jnp.shape(constant)} that the loss closes over"
-            self._constants[id(source)] = source, self._placement.put(constant, name, copy=False)
-        return self._constants[id(source)][1]
+        """Puts a closed-over array on the devices, once for all shapes of batch."""
+        identity: Any
+        if isinstance(constant, jax.Array):
+            identity, kept = id(constant), constant  # An id is valid only while its object lives.
+        else:  # Each trace wraps, and may convert, a NumPy array anew.
+            content = hashlib.sha256(np.asarray(constant).tobytes()).digest()
+            identity, kept = (jax.typeof(constant), content), None
+        if identity not in self._constants:
+            name = f"An array of shape {np.shape(constant)} that the loss closes over"
+            self._constants[identity] = kept, self._placement.put(constant, name, copy=False)
+        return self._constants[identity][1]
 
     def _compile(self, params: Any, state: Any, batch: Batch) -> Callable[..., Any]:
         with self._placement.context():
@@ -67,9 +82,11 @@ class Step:
         layout = jax.tree.map(lambda leaf: leaf.sharding, (params, state))
         jitted = jax.jit(
             private_step,
+            in_shardings=([constant.sharding for constant in constants], *layout, None),
             out_shardings=(*layout, self._placement.replicated),
             donate_argnums=self._donated,
         )
+        types = list(map(_as_traced, program.consts, constants))
         with self._placement.context():
-            executable = jitted.lower(constants, params, state, batch).compile()
+            executable = jitted.lower(types, params, state, batch).compile()
         return lambda *args: executable(constants, *args)

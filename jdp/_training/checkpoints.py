@@ -1,0 +1,91 @@
+"""Saving a run, and resuming it only as the same run."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdp._privacy import state as private_state
+from jdp._training import arrays, identity, processes
+from jdp._training.storage import Directory
+
+
+class Checkpoints:
+    """The checkpoints of one run. Every process calls `resume` and `save` together."""
+
+    def __init__(self, directory: Directory, run: dict[str, Any]):
+        self._directory, self._run = directory, run
+        self._manifest = processes.on_first(directory.open)
+        self.step: int = self._manifest["step"]
+        self._seen = self._begun = self.step
+        self._is_repeatable = False
+
+    def resume(self, params: Any, state: Any) -> tuple[Any, Any]:
+        """The saved parameters and state, which use up the fresh ones, or else those."""
+        fresh = jax.tree.map(np.copy, private_state.on_host(state))
+        self._is_repeatable = bool(fresh.fixed_secret)
+        if not self.step:
+            return params, state
+
+        def compare() -> list[str]:
+            return list(identity.differences(self._manifest["run"], self._run))
+
+        self._refuse(processes.on_first(compare))
+        params, state = arrays.read(self._directory.arrays(self.step), (params, state))
+        saved = private_state.on_host(state)
+        if saved.fixed_secret != fresh.fixed_secret:
+            was, now = ("a", "none") if saved.fixed_secret else ("no", "one")
+            self._refuse([f"secret: the run began with {was} fixed secret, and now {now} is given"])
+        if saved.fixed_secret and (saved.key != fresh.key).any():
+            self._refuse(["secret: it is not the one that the run began with"])
+        return params, state
+
+    def _refuse(self, differences: list[str]) -> None:
+        if lines := "".join(f"  {line}\n" for line in differences):
+            raise ValueError(
+                f"The checkpoint in {self._directory.path}, at step {self.step}, is of a different "
+                f"run:\n{lines}Go back to the saved settings to resume, or use another "
+                "checkpoint_dir for a new run, which spends a budget of its own."
+            )
+
+    def save(self, step: int, params: Any, state: Any) -> None:
+        # A save that failed may have been committed first, so it must not be written over.
+        if step == self._begun:
+            return
+        self._begun = step
+        if (taken := int(private_state.on_host(state).steps)) != step:
+            raise RuntimeError(f"The optimizer state is at step {taken}, not {step}.")
+        processes.on_first(lambda: self._directory.begin(step))
+        arrays.write(self._directory.arrays(step), (params, state))
+        uncounted = self._manifest["uncounted"]
+        processes.on_first(lambda: self._directory.commit(step, self._run, uncounted))
+        self.step = step
+
+    def note_seen(self, step: int) -> None:
+        """Call this before a step's parameters leave `fit`.
+
+        If the run dies before its next save, a resume takes those steps again. With a fixed secret
+        it repeats them exactly. Without one it draws new noise, and both versions are out.
+        """
+        if not self._is_repeatable and step > max(self.step, self._seen):
+            self._directory.mark_seen(step, jax.process_index())
+            self._seen = step
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        if not (count := self._manifest["uncounted"]):
+            return ()
+        return (
+            f"A callback read parameters from up to {count} steps that were then lost in a crash "
+            "and taken again with new noise. ε does not cover what it saw of them: discard what "
+            "it made from them, or account for those steps too.",
+        )
+
+
+@contextlib.contextmanager
+def opened(path: Any, run: dict[str, Any]) -> Iterator[Checkpoints]:
+    """Holds the directory for one run."""
+    with contextlib.closing(Directory(path)) as directory:
+        yield Checkpoints(directory, run)

@@ -1,0 +1,149 @@
+"""What a run is compared by before it resumes, as plain JSON that outlives library versions."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jdp._privacy import clipping, sources
+from jdp._privacy.plan import Plan
+
+_PLAN = ("dataset_size", "batch_size", "steps", "noise_multiplier", "delta", "bands", "unit")
+_SHOWN = 4  # Differences that are spelled out for each part.
+
+# Checkpoints hold the results of the probe, so none of its numbers may change within a format.
+# Each pair scales gradients and parameters. Between them they bring out a changed rate, ε in a
+# denominator, weight decay and clipping.
+_SCALES = ((1.0, 1.0), (1e-7, 0.0), (1e-3, 1e4), (1e3, 1.0))
+_PERIODS = 16
+_TOLERANCE = 1e-3
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """The leaves in their order, each under a name of its own."""
+    named: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        while name in named:
+            name += "'"
+        named[name] = leaf
+    return named
+
+
+def _types(tree: Any) -> dict[str, str]:
+    return {name: f"{x.dtype}{list(x.shape)}" for name, x in named_leaves(tree).items()}
+
+
+def _clip(rule: clipping.Rule) -> dict[str, Any]:
+    if isinstance(rule, float):
+        return {"rule": "one norm", "norm": rule}
+    if isinstance(rule, clipping.PerLayer):
+        norms = {f"norm {name}".strip(): norm for name, norm in named_leaves(rule.clip).items()}
+        return {"rule": "PerLayer", **norms}
+    return {"rule": type(rule).__name__, **dataclasses.asdict(rule)}
+
+
+def _probe(optimizer: optax.GradientTransformation, params: Any, steps: int) -> Any:
+    """The sizes of the optimizer's updates to tiny stand-in leaves, by period and by leaf.
+
+    An optimizer is a pair of closures, so its settings show only in what it does. The result is
+    None for one that works only on the real shapes.
+    """
+    leaves, structure = jax.tree.flatten(params)
+    shapes = [tuple(min(n, 2) for n in leaf.shape) for leaf in leaves]
+
+    def pattern(step: Any, scale: Any) -> Any:
+        """Values of both signs, never zero, whose size varies from step to step."""
+
+        def one(shape: tuple[int, ...]) -> jax.Array:
+            index = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+            value = ((step % 17 * 5 + index * 3) % 17).astype(jnp.float32) - 5.7
+            return value * (1 + step // 3 % 5).astype(jnp.float32) * scale / 16
+
+        return structure.unflatten(map(one, shapes))
+
+    def run(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+        stand_in = pattern(jnp.int32(1), scales[1])
+
+        def advance(carry: Any, step: jax.Array) -> tuple[Any, jax.Array]:
+            updates, state = optimizer.update(pattern(step, scales[0]), carry[0], stand_in)
+            state = jax.tree.map(
+                lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype),
+                *jax.tree.map(jnp.asarray, (state, carry[0])),
+            )
+            sizes = jnp.stack([jnp.abs(x).sum(dtype=jnp.float32) for x in jax.tree.leaves(updates)])
+            return (state, carry[1] + sizes), sizes.sum()
+
+        first = optimizer.init(stand_in), jnp.zeros(len(leaves), jnp.float32)
+        (_, by_leaf), by_step = jax.lax.scan(advance, first, jnp.arange(steps, dtype=jnp.int32))
+        return by_step, by_leaf
+
+    try:
+        with jax.set_mesh(None), jax.default_matmul_precision("highest"):
+            by_step, by_leaf = jax.jit(lambda s: jax.lax.map(run, s))(np.float32(_SCALES))
+    except Exception:  # Whatever the user's code raises: the real shapes were traced already.
+        return None
+    starts = {steps * i // _PERIODS for i in range(_PERIODS)}
+    starts |= {2**i for i in range((steps - 1).bit_length())}  # A warm-up can be short.
+    by_period = np.add.reduceat(np.asarray(by_step, float), sorted(starts), axis=1)
+    sizes = np.concatenate([by_period, np.asarray(by_leaf, float)], axis=1)
+    return np.where(np.isfinite(sizes), sizes, -1).tolist()
+
+
+def describe(
+    plan: Plan,
+    clip: Any,
+    optimizer: optax.GradientTransformation,
+    params: Any,
+    state: Any,
+    source: sources.Source,
+) -> dict[str, Any]:
+    """Everything but the secret, which is compared with the saved state itself."""
+    data = sources.fingerprint(source)
+    return {
+        "plan": {name: getattr(plan, name) for name in _PLAN},
+        "clip": _clip(clipping.as_rule(clip)),
+        "parameters": _types(params),
+        "optimizer state": _types(state),
+        "optimizer probe": _probe(optimizer, params, plan.steps),
+        "data": {"length": data["length"], **{f"leaf {n}": t for n, t in data["leaves"].items()}},
+        "data digest": data["digest"],
+    }
+
+
+def _changes(saved: dict[str, Any], now: dict[str, Any]) -> str:
+    changes = [
+        f"{name.strip() or 'it'} was {saved.get(name, 'absent')} and is now "
+        f"{now.get(name, 'absent')}"
+        for name in {**saved, **now}
+        if saved.get(name) != now.get(name)
+    ]
+    more = [f"and {len(changes) - _SHOWN} more"] if len(changes) > _SHOWN else []
+    return "; ".join(changes[:_SHOWN] + more)
+
+
+def differences(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    """A line for each part that differs, leaving out what only follows from another."""
+    parts = ("plan", "clip", "parameters", "optimizer state", "data")
+    changed = {part: text for part in parts if (text := _changes(saved[part], now[part]))}
+    if changed.keys() & {"plan", "parameters"}:
+        changed.pop("optimizer state", None)
+    yield from (f"{part}: {text}" for part, text in changed.items())
+
+    probes = saved["optimizer probe"], now["optimizer probe"]
+    if (
+        None not in probes
+        and not changed.keys() & {"plan", "parameters", "optimizer state"}
+        and not np.allclose(probes[0], probes[1], rtol=_TOLERANCE, atol=1e-30)
+    ):
+        yield (
+            "optimizer: it gives other updates for the same gradients, so its learning rate, "
+            "schedule, momentum, decay or another setting has changed"
+        )
+    digests = saved["data digest"], now["data digest"]
+    if None not in digests and "data" not in changed and digests[0] != digests[1]:
+        yield "data: the values or the order of the records have changed"

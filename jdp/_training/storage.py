@@ -1,0 +1,170 @@
+"""A checkpoint directory: one writer, atomic saves, checksums and owner-only permissions.
+
+A manifest names the one valid step. Replacing it is what commits a save, and it is written before
+any step is, so every state that a crash can leave differs from every kind of damage.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+
+_MANIFEST, _LOCK, _SEEN = "jdp-checkpoint.json", "jdp-lock", "jdp-seen-"
+_STEP = re.compile(r"jdp-step-\d+")
+_EMPTY = {"format": FORMAT, "step": 0, "uncounted": 0, "run": None, "files": {}}
+
+
+def _open_private(path: Path) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+class Directory:
+    """The files of one run. Only process 0 may call anything but `arrays` and `mark_seen`."""
+
+    def __init__(self, path: Any):
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise TypeError(f"checkpoint_dir must be a path, but it is {path!r}.")
+        if "://" in os.fspath(path):
+            raise ValueError(
+                f"checkpoint_dir must be on a local or mounted file system, not {path!r}: "
+                "checkpoints hold the secret, and rely on file permissions and locks."
+            )
+        self.path = Path(path).expanduser().resolve()
+        self._lock: int | None = None
+
+    def open(self) -> dict[str, Any]:
+        """Takes the directory for this run, and returns its manifest once the files match it."""
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"checkpoint_dir must be a directory, but {self.path} is a file.")
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        if not any(self.path.iterdir()) and self.path.stat().st_uid == os.getuid():
+            self.path.chmod(0o700)
+        self._lock = _open_private(self.path / _LOCK)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RuntimeError(
+                f"Another run is using the checkpoint directory {self.path}. Two runs from one "
+                "state would spend the budget twice: wait for it, or use another directory."
+            ) from None
+        if not (self.path / _MANIFEST).exists():
+            if self._steps():
+                raise self._damaged(_MANIFEST, "is missing")
+            self._write(_EMPTY)
+        manifest = self._read()
+        for name, checksum in manifest["files"].items():
+            if not (self.path / name).is_file():
+                raise self._damaged(name, "is missing")
+            if _file_checksum(self.path / name) != checksum:
+                raise self._damaged(name, "does not match its checksum")
+        self._keep_only(manifest["step"])
+        return self._count_seen(manifest)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def arrays(self, step: int) -> Path:
+        """Where orbax keeps a step's arrays."""
+        return self.path / f"jdp-step-{step}" / "arrays"
+
+    def begin(self, step: int) -> None:
+        """Makes the folder for a step, private before anything is written to it."""
+        self.arrays(step).parent.mkdir(0o700)
+
+    def commit(self, step: int, run: dict[str, Any], uncounted: int) -> None:
+        """Makes a written step the valid one, and then removes the others."""
+        folder, files = self.arrays(step).parent, {}
+        for path in sorted(folder.rglob("*")):
+            path.chmod(0o700 if path.is_dir() else 0o600)
+            _sync(path)
+            if path.is_file():
+                files[path.relative_to(self.path).as_posix()] = _file_checksum(path)
+        _sync(folder)
+        _sync(self.path)
+        self._write({**_EMPTY, "step": step, "uncounted": uncounted, "run": run, "files": files})
+        self._keep_only(step)
+
+    def mark_seen(self, step: int, process: int) -> None:
+        """Records that the parameters of a step that is not saved yet have left `fit`."""
+        descriptor = _open_private(self.path / f"{_SEEN}{process}")
+        try:
+            os.pwrite(descriptor, step.to_bytes(8, "little"), 0)
+        finally:
+            os.close(descriptor)
+
+    def _count_seen(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        """Adds the steps that were seen and then lost to the manifest's count of them."""
+        markers = list(self.path.glob(f"{_SEEN}*"))
+        seen = max((int.from_bytes(path.read_bytes(), "little") for path in markers), default=0)
+        if (lost := seen - manifest["step"]) > 0:
+            manifest = {**manifest, "uncounted": manifest["uncounted"] + lost}
+            self._write(manifest)
+        for path in markers:
+            path.unlink()
+        return manifest
+
+    def _steps(self) -> list[Path]:
+        return [path for path in self.path.iterdir() if _STEP.fullmatch(path.name)]
+
+    def _keep_only(self, step: int) -> None:
+        for folder in self._steps():
+            if folder != self.arrays(step).parent:
+                shutil.rmtree(folder)
+
+    def _damaged(self, name: str, fault: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint in {self.path} is damaged: {name} {fault}. Restore the directory from "
+            "a copy of the same step. Training again in another directory spends a new budget, "
+            "which adds to that of anything released so far (see jdp.accounting.compose)."
+        )
+
+    def _write(self, manifest: dict[str, Any]) -> None:
+        draft = self.path / f"{_MANIFEST}.draft"
+        draft.unlink(missing_ok=True)
+        with os.fdopen(_open_private(draft), "w") as file:
+            json.dump({**manifest, "checksum": _checksum(manifest)}, file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path / _MANIFEST)
+        _sync(self.path)
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            manifest = json.loads((self.path / _MANIFEST).read_bytes())
+        except ValueError:
+            manifest = None
+        if not isinstance(manifest, dict):
+            raise self._damaged(_MANIFEST, "cannot be read")
+        if isinstance(version := manifest.get("format"), int) and version > FORMAT:
+            raise ValueError(
+                f"The checkpoint in {self.path} has format {version}, but this version of jdp "
+                f"reads formats up to {FORMAT}. Upgrade jdp-jax to resume it."
+            )
+        if manifest.pop("checksum", None) != _checksum(manifest):
+            raise self._damaged(_MANIFEST, "does not match its checksum")
+        return manifest
