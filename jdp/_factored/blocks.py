@@ -76,10 +76,15 @@ def _row_products(factors: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(pair, factors)
 
 
-def _contract(term: Term, layout: Layout, precision: Any) -> tuple[jax.Array, list[int]]:
+def _contract(
+    term: Term, layout: Layout, precision: Any, weight: jax.Array | None
+) -> tuple[jax.Array, list[int]]:
     """Sums a term over examples and positions. Returns [G, ...] and the order of its factors."""
     sizes = [layout.size(k) for k in range(len(term))]
     floats = {k: factor for k, factor in enumerate(term) if not is_index(factor)}
+    if weight is not None:
+        smallest = min(floats, key=lambda k: (sizes[k], k))
+        floats[smallest] = floats[smallest] * weight[..., None]
     if len(floats) < len(term):
         (hot,) = set(range(len(term))) - set(floats)
         if len(floats) == 1 or sizes[hot] > max(sizes[k] for k in floats):
@@ -91,21 +96,28 @@ def _contract(term: Term, layout: Layout, precision: Any) -> tuple[jax.Array, li
         # Few rows of large values, such as a choice among experts: one product is cheaper.
         floats[hot] = jax.nn.one_hot(term[hot], sizes[hot], dtype=jnp.result_type(*floats.values()))
     if len(floats) == 1:
-        return term[0].sum((0, 2)), [0]
-    # The last of two factors stays last, which spares a transpose of the result.
-    last = 1 if len(floats) == 2 else max(floats, key=lambda k: (sizes[k], k))
+        return floats[0].sum((0, 2)), [0]
+    # XLA copies the left operand to transpose it, so the largest factor goes on the right.
+    last = max(floats, key=lambda k: (sizes[k], k))
     others = sorted(set(floats) - {last})
     left, right = _row_products([floats[k] for k in others]), floats[last]
+    left, right = (x.astype(jnp.promote_types(left.dtype, right.dtype)) for x in (left, right))
     if left.shape[1] == 1:
-        total = jnp.einsum("bti,btj->ij", left[:, 0], right[:, 0], precision=precision)[None]
+        left, right = (x.reshape(x.shape[0] * x.shape[2], x.shape[3]) for x in (left, right))
+        total = lax.dot_general(left, right, (((0,), (0,)), ((), ())), precision)[None]
     else:
-        total = jnp.einsum("bgti,bgtj->gij", left, right, precision=precision)
+        total = lax.dot_general(left, right, (((0, 2), (0, 2)), ((1,), (1,))), precision)
     return total, [*others, last]
 
 
-def term_sum(term: Term, layout: Layout, precision: Any = None) -> jax.Array:
-    """The sum of a term over its examples, in the shape of its window."""
-    total, order = _contract(term, layout, precision)
+def term_sum(
+    term: Term, layout: Layout, precision: Any = None, weight: jax.Array | None = None
+) -> jax.Array:
+    """The sum of a term over its examples, in the shape of its window.
+
+    `weight`, shaped [B, G, T], scales each position.
+    """
+    total, order = _contract(term, layout, precision, weight)
     places = [
         place
         for owner in (STACK, *order)

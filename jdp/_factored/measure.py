@@ -2,18 +2,18 @@
 
 Three things protect the bound.
 
-- Range. Each factor is divided, position by position, by a power of two near its largest entry.
-  That is exact, and no square then overflows or underflows. The powers multiply into one weight
-  for each position.
+- Range. Each factor is divided, position by position, by its L1 norm, so that no square
+  overflows or underflows. Those norms multiply into one weight for each position.
 - Cancellation. A norm from Gram matrices carries an allowance for their rounding, which takes
   effect only where the terms nearly cancel.
-- Consistency. The sum uses the same powers and weights as the norm, so whatever is lost to
-  underflow is lost to both.
+- Consistency. The sum reads the same scaled factors and weights as the norm, so whatever is lost
+  to rounding or underflow on the way is lost to both.
 
-A non-finite entry makes the norm non-finite, and the caller then gives the example a coefficient
-of zero, which removes its factors from the sum.
+A non-finite entry makes its weight, and so the norm, non-finite. The caller then gives the example
+a coefficient of zero. Scaled factors are always finite, since 0 × NaN would be NaN.
 """
 
+import dataclasses
 import functools
 import math
 import operator
@@ -24,7 +24,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdp._factored.blocks import Block, Gradient, Term, assemble, is_index, term_sum
+from jdp._factored.blocks import Gradient, Layout, Term, assemble, is_index, term_sum
 
 # GPUs and TPUs multiply float32 at reduced precision unless told otherwise.
 _PRECISION = lax.Precision.HIGHEST
@@ -34,58 +34,68 @@ _TOLERANCE = 1.001
 
 
 class _Scaled(NamedTuple):
-    """A term as `weight` times the product of `factors[k] * inverses[k]`."""
+    """A term as a weight for each position, times factors of unit L1 norm."""
 
-    factors: Term
-    inverses: tuple[Any, ...]
+    units: Term
     weight: jax.Array
 
-    def unit(self, k: int) -> jax.Array:
-        factor = self.factors[k]
-        if is_index(factor):
-            return factor
-        return factor.astype(self.weight.dtype) * self.inverses[k][..., None]
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _ScaledBlock:
+    terms: tuple[_Scaled, ...]
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    distinct: bool = dataclasses.field(metadata={"static": True})
 
 
-def _power_of_two(value: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A power of two within a factor of four below `value`, and its inverse.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    """Each example's norm, and the parts of a `Gradient` as that norm was taken from them."""
 
-    Both are zero for a zero or subnormal value. A non-finite value gets a finite power, so the
-    entry that caused it stays non-finite when it is scaled.
-    """
-    info = jnp.finfo(value.dtype)
-    bits = lax.bitcast_convert_type(value, jnp.dtype(f"int{info.bits}"))
-    exponent = jnp.minimum((bits >> info.nmant) & (2 * info.maxexp - 1), 2 * info.maxexp - 3)
-    opposite = jnp.where(exponent == 0, 0, 2 * info.maxexp - 2 - exponent)
-    return (
-        lax.bitcast_convert_type(exponent << info.nmant, value.dtype),
-        lax.bitcast_convert_type(opposite << info.nmant, value.dtype),
-    )
+    norms: jax.Array
+    """At most 0.05% under the truth, and non-finite where an entry is."""
+    dense: _Scaled | None
+    blocks: list[_ScaledBlock]
+    common: _Scaled | None
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
-def _largest(array: jax.Array, axes: Any) -> jax.Array:
-    return jnp.max(jnp.abs(array), axis=axes, initial=0)
+def _normalise(array: jax.Array, first_axis: int) -> tuple[jax.Array, jax.Array]:
+    """Splits an array into a finite one and its L1 norm over the axes from `first_axis` on."""
+    shape = array.shape
+    # Without axes of size one, the compiler sees that a bias's gradient is also a factor.
+    lead, rest = ([n for n in part if n != 1] for part in (shape[:first_axis], shape[first_axis:]))
+    array = array.reshape(lead + rest)
+    size = jnp.sum(jnp.abs(array), tuple(range(len(lead), array.ndim)), keepdims=True)
+    usable = jnp.abs(array) < 2 * size
+    # The compiler must not compute this twice, perhaps with different rounding. On a CPU it
+    # ignores the barrier, but it does not repeat a full division.
+    unit = lax.optimization_barrier(jnp.where(usable, array, 0) / jnp.where(usable, size, 1))
+    return unit.reshape(shape), size.reshape(shape[:first_axis])
 
 
 def _scale(term: Term, dtype: Any) -> _Scaled:
-    powers, inverses = [], []
-    for factor in term:
-        power, inverse = None, None
-        if not is_index(factor):
-            power, inverse = _power_of_two(_largest(factor.astype(dtype), -1))
-            powers.append(power)
-        inverses.append(inverse)
-    weight = functools.reduce(operator.mul, powers)
+    pairs = [(f, None) if is_index(f) else _normalise(f.astype(dtype), 3) for f in term]
+    weight = functools.reduce(operator.mul, [size for _, size in pairs if size is not None])
     for factor in filter(is_index, term):
         weight = jnp.where(factor >= 0, weight, 0)
-    return _Scaled(term, tuple(inverses), weight)
+    return _Scaled(tuple(unit for unit, _ in pairs), weight)
+
+
+def _unit_length(unit: jax.Array, first_axis: int) -> jax.Array:
+    lead, rest = unit.shape[:first_axis], unit.shape[first_axis:]
+    unit = unit.reshape([n for n in unit.shape if n != 1])
+    axes = tuple(range(unit.ndim - sum(n != 1 for n in rest), unit.ndim))
+    return jnp.sqrt(jnp.sum(jnp.square(unit), axes)).reshape(lead)
 
 
 def length(array: jax.Array, first_axis: int) -> jax.Array:
     """The L2 norm over the axes from `first_axis` on, safe from overflow and underflow."""
-    axes = tuple(range(first_axis, array.ndim))
-    power, inverse = _power_of_two(_largest(array, axes))
-    return power * jnp.sqrt(jnp.sum(jnp.square(array * jnp.expand_dims(inverse, axes)), axes))
+    if math.prod(array.shape[first_axis:]) == 1:
+        return jnp.abs(array).reshape(array.shape[:first_axis])
+    unit, size = _normalise(array, first_axis)
+    return size * _unit_length(unit, first_axis)
 
 
 def _rounding(size: int, dtype: Any) -> float:
@@ -107,120 +117,130 @@ def _gram(left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
     return jnp.einsum("bgti,bgsi->bgts", left, right, precision=_PRECISION)
 
 
-def _block_square(
-    block: Block, terms: Sequence[_Scaled], dtype: Any
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A block's squared norm, a bound on its error, and the sum of its positions' norms."""
-    arity = range(len(terms[0].factors))
-    units = [[term.unit(k) for k in arity] for term in terms]
-    if block.distinct or (len(terms) == 1 and terms[0].weight.shape[-1] == 1):
-        squares = [jnp.sum(jnp.square(unit), -1) for unit in units[0] if not is_index(unit)]
-        square = math.prod(squares, start=jnp.square(terms[0].weight))
-        return square.sum((1, 2)), jnp.zeros((), dtype), jnp.sqrt(square).sum((1, 2))
-
-    own = [[_gram(unit, unit, dtype) for unit in term] for term in units]
-    norms = [[jnp.sqrt(jnp.diagonal(gram, 0, -2, -1)) for gram in grams] for grams in own]
-    errors = [_rounding(block.layout.size(k), dtype) for k in arity]
-    square = error = jnp.zeros((), dtype)
-    for i, left in enumerate(terms):
-        for j, right in enumerate(terms[: i + 1]):
-            grams = own[i] if i == j else [_gram(units[i][k], units[j][k], dtype) for k in arity]
-            weights = (1 if i == j else 2) * left.weight[..., :, None] * right.weight[..., None, :]
-            slack = []
-            for k in arity:
-                exact = is_index(units[i][k]) or is_index(units[j][k])
-                sizes = norms[i][k][..., :, None] * norms[j][k][..., None, :]
-                slack.append(_rounding(4, dtype) * abs(grams[k]) if exact else errors[k] * sizes)
-            # Each Gram matrix's error, times the largest that the others can be.
-            largest = [jnp.abs(gram) + extra for gram, extra in zip(grams, slack, strict=True)]
-            wrong = sum(math.prod(largest[:k] + largest[k + 1 :], start=slack[k]) for k in arity)
-            square = square + math.prod(grams, start=weights).sum((1, 2, 3))
-            error = error + (weights * wrong).sum((1, 2, 3))
-    spans = [math.prod(n, start=term.weight).sum(2) for n, term in zip(norms, terms, strict=True)]
-    span = functools.reduce(operator.add, spans)
-    # The weighted sum rounds too, by about eps × span. This keeps that far below the norm.
-    error = error + float(jnp.finfo(dtype).eps) * jnp.square(span).sum(1)
-    return square, error, span.sum(1)
+def _lengths(term: _Scaled) -> jax.Array:
+    """The norm of each position's product."""
+    lengths = [_unit_length(unit, 3) for unit in term.units if not is_index(unit)]
+    return math.prod(lengths, start=term.weight)
 
 
-def _sum_blocks(
-    gradient: Gradient, scaled: Sequence[Sequence[_Scaled]], weights: Any, dtype: Any
-) -> jax.Array:
-    """The sum over examples of the blocks, with `weights` in place of the terms' own."""
-    windows = []
-    for block, terms, block_weights in zip(gradient.blocks, scaled, weights, strict=True):
-        for term, weight in zip(terms, block_weights, strict=True):
-            floats = [k for k, factor in enumerate(term.factors) if not is_index(factor)]
-            smallest = min(floats, key=block.layout.size)
-            # 0 × NaN is NaN, so a dropped position's factors are replaced, not multiplied.
-            kept = (term.weight != 0)[..., None]
-            factors = list(term.factors)
-            for k in floats:
-                factors[k] = jnp.where(kept, term.unit(k), 0)
-            factors[smallest] = factors[smallest] * weight[..., None]
-            windows.append((block.layout, term_sum(tuple(factors), block.layout, _PRECISION)))
-    return assemble(windows, gradient.shape, dtype)
+def _pair(left: _Scaled, right: _Scaled) -> tuple[jax.Array, jax.Array]:
+    """The inner product of two terms, and a bound on its error."""
+    dtype = left.weight.dtype
+    grams, slack = [], []
+    for a, b in zip(left.units, right.units, strict=True):
+        grams.append(_gram(a, b, dtype))
+        if is_index(a) or is_index(b):
+            slack.append(_rounding(4, dtype) * jnp.abs(grams[-1]))
+        else:
+            sizes = _unit_length(a, 3)[..., :, None] * _unit_length(b, 3)[..., None, :]
+            slack.append(_rounding(a.shape[-1], dtype) * sizes)
+    # Each Gram matrix's error, times the largest that the others can be.
+    largest = [jnp.abs(gram) + extra for gram, extra in zip(grams, slack, strict=True)]
+    wrong = sum(math.prod(largest[:k] + largest[k + 1 :], start=s) for k, s in enumerate(slack))
+    weights = left.weight[..., :, None] * right.weight[..., None, :]
+    return math.prod(grams, start=weights).sum((1, 2, 3)), (weights * wrong).sum((1, 2, 3))
 
 
-def _scale_all(gradient: Gradient, dtype: Any) -> list[list[_Scaled]]:
-    return [[_scale(term, dtype) for term in block.terms] for block in gradient.blocks]
+def _is_orthogonal(block: _ScaledBlock) -> bool:
+    return block.distinct or (len(block.terms) == 1 and block.terms[0].weight.shape[-1] == 1)
 
 
-def _reweigh(scaled: Sequence[Sequence[_Scaled]], by: jax.Array) -> list[list[_Scaled]]:
-    """Multiplies each example's weights by a number. Zero wins over a non-finite weight."""
-    by = by[:, None, None]
+def _square(block: _ScaledBlock) -> tuple[jax.Array, Any]:
+    """A block's squared norm, and a bound on its error."""
+    if _is_orthogonal(block):
+        return jnp.square(_lengths(block.terms[0])).sum((1, 2)), 0
+    square: Any = 0
+    error: Any = 0
+    for i, left in enumerate(block.terms):
+        for j, right in enumerate(block.terms[: i + 1]):
+            inner, wrong = _pair(left, right)
+            square, error = square + (1 + (i != j)) * inner, error + (1 + (i != j)) * wrong
+    return square, error
+
+
+def _reweigh(blocks: Sequence[_ScaledBlock], change: Any) -> list[_ScaledBlock]:
     return [
-        [term._replace(weight=jnp.where(by == 0, 0, by * term.weight)) for term in terms]
-        for terms in scaled
+        dataclasses.replace(b, terms=tuple(t._replace(weight=change(t.weight)) for t in b.terms))
+        for b in blocks
     ]
 
 
-def _weights(scaled: Sequence[Sequence[_Scaled]]) -> list[list[jax.Array]]:
-    return [[term.weight for term in terms] for terms in scaled]
+def _sum_blocks(blocks: Sequence[_ScaledBlock], shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    windows = [
+        (block.layout, term_sum(term.units, block.layout, _PRECISION, term.weight))
+        for block in blocks
+        for term in block.terms
+    ]
+    return assemble(windows, shape, dtype)
+
+
+def _norms(blocks: list[_ScaledBlock], common: _Scaled | None, shape: tuple[int, ...]) -> jax.Array:
+    if common is None and len(blocks) == 1 and _is_orthogonal(blocks[0]):
+        return length(_lengths(blocks[0].terms[0]), 1)
+    weights = [term.weight.sum((1, 2)) for block in blocks for term in block.terms]
+    dtype = weights[0].dtype
+    scale = sum(weights, start=jnp.finfo(dtype).tiny if common is None else common.weight)
+    blocks = _reweigh(blocks, lambda weight: weight / scale[:, None, None])
+    square, error = map(sum, zip(*map(_square, blocks), strict=True))
+
+    # The weighted sum rounds too, by about eps × span. This keeps that far below the norm.
+    span = sum(_lengths(term).sum((1, 2)) for block in blocks for term in block.terms)
+    error += float(jnp.finfo(dtype).eps) * jnp.square(span)
+    if common is not None:
+        (unit,), weight = common.units, common.weight / scale
+        size = weight * _unit_length(unit, 0)
+        factors = jnp.ones_like(scale)
+
+        def inner_products(factors: jax.Array) -> jax.Array:
+            weighted = _reweigh(blocks, lambda weight: weight * factors[:, None, None])
+            return jnp.sum(_sum_blocks(weighted, shape, dtype) * unit)
+
+        square += 2 * weight * jax.grad(inner_products)(factors) + size**2
+        error += _rounding(unit.size, dtype) * size * (size + 2 * span)
+    upper = (square + error) / _TOLERANCE
+    return scale * jnp.sqrt(jnp.abs(jnp.where(square > upper, square, upper)))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def norm(gradient: Gradient, examples: int, dtype: Any) -> jax.Array:
-    """Each example's gradient norm, at most 0.05% under the truth. Non-finite if an entry is."""
+def measure(gradient: Gradient, examples: int, dtype: Any) -> Measured:
+    """Takes each example's norm."""
+    dense = common = None
+    blocks = [
+        _ScaledBlock(tuple(_scale(term, dtype) for term in b.terms), b.layout, b.distinct)
+        for b in gradient.blocks
+    ]
+    norms = jnp.zeros(examples, dtype)
     if gradient.dense is not None:
-        return length(gradient.dense.astype(dtype), 1)
-    scaled = _scale_all(gradient, dtype)
-    common = None if gradient.common is None else gradient.common.astype(dtype)
-    common_norm = jnp.zeros((), dtype) if common is None else length(common, 0)
-    if not scaled:
-        return jnp.broadcast_to(common_norm, (examples,))
+        unit, size = _normalise(gradient.dense.astype(dtype), 1)
+        dense, norms = _Scaled((unit,), size), size * _unit_length(unit, 1)
+    if gradient.common is not None:
+        unit, size = _normalise(gradient.common.astype(dtype), 0)
+        common = _Scaled((unit,), size + jnp.finfo(dtype).tiny)
+        norms += common.weight * _unit_length(unit, 0)
+    if blocks:
+        norms = _norms(blocks, common, gradient.shape)
+    return Measured(norms, dense, blocks, common, gradient.shape)
 
-    peaks = [term.weight.max((1, 2)) for terms in scaled for term in terms]
-    power, inverse = _power_of_two(functools.reduce(jnp.maximum, peaks, common_norm))
-    scaled = _reweigh(scaled, inverse)
-    parts = [_block_square(*pair, dtype) for pair in zip(gradient.blocks, scaled, strict=True)]
-    square, error, span = (functools.reduce(operator.add, p) for p in zip(*parts, strict=True))
 
-    if common is not None:
-        size = common_norm * inverse
-        common_power, common_inverse = _power_of_two(common_norm)
-        weights = _weights(scaled)
-        _, pull_back = jax.vjp(lambda w: _sum_blocks(gradient, scaled, w, dtype), weights)
-        (products,) = pull_back(common * common_inverse)
-        inner = sum(
-            jax.tree.leaves(jax.tree.map(lambda p, w: (p * w).sum((1, 2)), products, weights))
-        )
-        square = square + 2 * inner * (common_power * inverse) + size**2
-        error = error + _rounding(common.size, dtype) * size * (size + 2 * span)
-    upper = (square + error) / _TOLERANCE
-    return power * jnp.sqrt(jnp.abs(jnp.where(square > upper, square, upper)))
+def norm(gradient: Gradient, examples: int, dtype: Any) -> jax.Array:
+    return measure(gradient, examples, dtype).norms
+
+
+def _times(coefficients: jax.Array, weight: jax.Array) -> jax.Array:
+    """A product in which a zero coefficient wins over a non-finite weight."""
+    coefficients = jnp.expand_dims(coefficients, tuple(range(coefficients.ndim, weight.ndim)))
+    return jnp.where(coefficients == 0, 0, coefficients * weight)
 
 
 @jax.jit
-def weighted_sum(gradient: Gradient, coefficients: jax.Array) -> jax.Array:
-    """The sum of each example's gradient times its coefficient, in the coefficients' dtype."""
-    dtype = coefficients.dtype
-    if gradient.dense is not None:
-        column = jnp.expand_dims(coefficients, tuple(range(1, gradient.dense.ndim)))
-        return jnp.where(column == 0, 0, column * gradient.dense.astype(dtype)).sum(0)
-    scaled = _reweigh(_scale_all(gradient, dtype), coefficients)
-    total = _sum_blocks(gradient, scaled, _weights(scaled), dtype)
-    if gradient.common is not None:
-        share = coefficients.sum()
-        total = total + jnp.where(share == 0, 0, share * gradient.common.astype(dtype))
+def weighted_sum(measured: Measured, coefficients: jax.Array) -> jax.Array:
+    """The sum of each example's gradient times its coefficient."""
+    if measured.dense is not None:
+        (unit,), weight = measured.dense
+        column = jnp.expand_dims(_times(coefficients, weight), tuple(range(1, unit.ndim)))
+        return jnp.sum(column * unit, 0)
+    blocks = _reweigh(measured.blocks, functools.partial(_times, coefficients))
+    total = _sum_blocks(blocks, measured.shape, coefficients.dtype)
+    if measured.common is not None:
+        total += _times(coefficients.sum(), measured.common.weight) * measured.common.units[0]
     return total

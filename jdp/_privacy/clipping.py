@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from jdp import _checks
 from jdp._factored import measure
-from jdp._factored.convert import joint_norm, leaf_norms
+from jdp._factored.blocks import working_dtype
+from jdp._factored.convert import joint_norm
 from jdp._factored.nodes import PerExample, shared_mask
 
 # Outside this range, float32 could not hold the noise or the coefficients to full precision.
@@ -177,9 +178,10 @@ def clip_and_sum(
         One row changes the sums by at most `bound`, within 0.1%, and the votes by at most ½. A
         row that is masked, or has a non-finite entry in any leaf, adds nothing to the sums.
     """
-    groups, of_leaves = _groups(rule, structure), leaf_norms(nodes)
-    norms = [joint_norm([of_leaves[place] for place in members]) for members, _ in groups]
-    dtype, mask = norms[0].dtype, shared_mask(nodes)
+    groups, mask = _groups(rule, structure), shared_mask(nodes)
+    dtype = working_dtype(*(node._slot.dtype for node in nodes))
+    measured = [measure.measure(node._gradient, len(mask), dtype) for node in nodes]
+    norms = [joint_norm([measured[place].norms for place in members]) for members, _ in groups]
     usable = mask & jnp.isfinite(jnp.stack(norms)).all(0)
     sums = {}
     for (members, limit), norm in zip(groups, norms, strict=True):
@@ -190,7 +192,7 @@ def clip_and_sum(
             scale = jnp.where(norm > limit, limit / norm, 1)
         # A subnormal coefficient could round upwards by much more than 0.1%.
         scale = jnp.where(usable & (scale >= jnp.finfo(dtype).tiny) & (scale < jnp.inf), scale, 0)
-        sums.update({p: measure.weighted_sum(nodes[p]._gradient, scale) for p in members})
+        sums.update({p: measure.weighted_sum(measured[p], scale) for p in members})
     votes = jnp.zeros((), jnp.float32)
     if isinstance(rule, Adaptive):
         ballots = jnp.where(norms[0] <= bound.astype(dtype), jnp.float32(0.5), jnp.float32(-0.5))

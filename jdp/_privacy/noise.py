@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,13 @@ from jdp._privacy.streams import threefry
 
 _WORD = 2**32
 
-# The Taylor series of sin(πt) / t, which is within float32 rounding for |t| ≤ ½.
-_SINE = [(-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(7)]
+# A Padé approximant of sin(x) / x in powers of x², good to 1e-9 for |x| ≤ π/2.
+_ABOVE = (1, -29593 / 207636, 34911 / 7613320, -479249 / 11511339840)
+_BELOW = (1, 1671 / 69212, 97 / 351384, 2623 / 1644477120)
+
+
+def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
+    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
 
 
 def normal_from_bits(words: Sequence[jax.Array], dtype: Any) -> jax.Array:
@@ -29,12 +34,10 @@ def normal_from_bits(words: Sequence[jax.Array], dtype: Any) -> jax.Array:
     for word in reversed(radial):
         uniform = (word.astype(dtype) + uniform) * 2.0**-32
     radius = jnp.sqrt(jnp.maximum(-2 * jnp.log(uniform), 0))
-    turn = ((last >> np.uint32(8)).astype(dtype) - (2**23 - 0.5)) * 2.0**-24
-    if jnp.dtype(dtype).itemsize > 4:
-        return radius * jnp.sin(math.pi * turn)
-    # XLA's own sine is several times slower on a CPU.
-    series = functools.reduce(lambda total, c: total * turn * turn + c, reversed(_SINE))
-    return radius * turn * series
+    angle = ((last >> np.uint32(8)).astype(dtype) - (2**23 - 0.5)) * (math.pi * 2.0**-24)
+    # XLA's own sine is several times slower on a CPU. And since XLA does not repeat a division,
+    # ending with one keeps it from running the whole generator again for each reader.
+    return radius * angle * _polynomial(_ABOVE, angle**2) / _polynomial(_BELOW, angle**2)
 
 
 def index_words(shape: tuple[int, ...]) -> list[jax.Array]:
@@ -68,6 +71,23 @@ def _draw(key: Any, leaves: Any, shape: tuple[int, ...], dtype: Any, draws: int)
     return lax.fori_loop(0, draws, lambda i, total: total + one(i), zeros) / math.sqrt(draws)
 
 
+def _count(key: Any) -> Iterator[jax.Array]:
+    """0, 1, 2... as values that the compiler cannot fold.
+
+    With a constant for each row of a stack, it would compile each leaf's update separately, at
+    20 ms a leaf. This way, leaves of one shape share the code.
+    """
+    one = jnp.minimum(key[0] | np.uint32(1), np.uint32(1))
+    value = one - one
+    while True:
+        yield value
+        value = lax.div(value + one, one)
+
+
+def _row(stack: jax.Array, row: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(stack, row, keepdims=False, allow_negative_indices=False)
+
+
 def standard_normal(key: Any, like: Sequence[Any], noise_multiplier: float) -> list[jax.Array]:
     """Independent standard normal noise for each array, with tails fit for the multiplier."""
     # Leaves of one shape share a kernel, because a kernel each would double the compile time.
@@ -77,7 +97,8 @@ def standard_normal(key: Any, like: Sequence[Any], noise_multiplier: float) -> l
     noise: dict[int, jax.Array] = {}
     for (shape, dtype), places in alike.items():
         stack = _draw(key, np.uint32(places), shape, dtype, tails.draws(noise_multiplier))
-        noise.update(zip(places, jnp.unstack(stack), strict=True))
+        for place, row in zip(places, _count(key), strict=False):
+            noise[place] = stack[0] if len(places) == 1 else _row(stack, row)
     return [noise[place] for place in range(len(like))]
 
 
