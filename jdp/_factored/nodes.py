@@ -128,11 +128,12 @@ def flatten(grads: Any, caller: str, kinds: Any = PerExample) -> tuple[list[Any]
         raise ValueError(f"{caller} got gradients with no leaves.")
     for path, node in entries:
         if not isinstance(node, kinds) or type(node) is not type(entries[0][1]):
+            found = "a plain array" if hasattr(node, "dtype") else f"a {type(node).__name__}"
             raise TypeError(
                 f"{caller} needs the gradients that jdp.per_example_grad(loss)(params, batch) "
-                f"returns, but grads{jax.tree_util.keystr(path)} is of type "
-                f"{type(node).__name__}. An ordinary gradient has already mixed the examples. "
-                "For the result of jax.vmap(jax.grad(loss)), use jdp.from_dense."
+                f"returns, but grads{jax.tree_util.keystr(path)} is {found}, in which the examples "
+                "may already be mixed. For the result of jax.vmap(jax.grad(loss)), use "
+                f"jdp.from_dense. In an optimizer, {_ADVICE}."
             )
     nodes = [node for _, node in entries]
     shapes = {jnp.shape(node._mask) for node in nodes if isinstance(node, PerExample)}

@@ -72,7 +72,7 @@ def on_host(state: Any) -> PrivatizeState:
             raise TypeError("A plan reads the optimizer state on the host: call it outside jit.")
         if isinstance(array, jax.Array) and not array.is_fully_addressable:
             array = array.addressable_data(0)
-        return np.asarray(array)
+        return np.array(array)  # A view would keep the buffer from being donated.
 
     found = jax.tree.map(fetch, find(state)._replace(history=None))
     if found.key.shape != (4,) or found.key.dtype != np.uint32:

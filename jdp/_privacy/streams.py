@@ -55,8 +55,11 @@ def derive(key: Any, stream: Stream, step: Any = 0, nonce: Any = (0, 0)) -> Any:
     """The 128-bit key of one stream at one step."""
     if isinstance(key, np.ndarray):
         return np.array(threefry(key, np.array([stream, step, *nonce], np.uint32)))
-    counter = [jnp.asarray(word).astype(jnp.uint32) for word in (int(stream), step, *nonce)]
-    return jnp.stack(threefry(key, counter))
+    # Four lanes that each keep one word compile to one kernel. Stacked scalars take dozens.
+    lanes = jnp.arange(4, dtype=jnp.int32)
+    words = [jnp.asarray(word).astype(jnp.uint32) for word in (int(stream), step, *nonce)]
+    counter = [jnp.broadcast_to(word, lanes.shape) for word in words]
+    return jax.lax.select_n(lanes, *threefry(key, counter))
 
 
 def key_from(secret: Any) -> np.ndarray:
