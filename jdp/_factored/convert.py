@@ -10,12 +10,6 @@ from jdp._factored import blocks, measure, mesh
 from jdp._factored.nodes import PerExample, Slot, flatten, guard, shared_mask
 
 
-def leaf_norms(nodes: list[PerExample]) -> list[jax.Array]:
-    """Each example's norm, for each parameter."""
-    dtype = blocks.working_dtype(*(node._slot.dtype for node in nodes))
-    return [measure.norm(node._gradient, len(node._mask), dtype) for node in nodes]
-
-
 def joint_norm(norms: list[jax.Array]) -> jax.Array:
     """Each example's norm over several parameters."""
     return norms[0] if len(norms) == 1 else measure.length(jnp.stack(norms, axis=1), 1)
@@ -30,7 +24,9 @@ def norms(grads: Any) -> jax.Array:
     nodes, _ = flatten(grads, "jdp.norms")
 
     def compute(nodes: list[PerExample]) -> jax.Array:
-        return jnp.where(shared_mask(nodes), joint_norm(leaf_norms(nodes)), 0)
+        dtype = blocks.working_dtype(*(node._slot.dtype for node in nodes))
+        of_leaves = [measure.measure(n._gradient, len(n._mask), dtype).norms for n in nodes]
+        return jnp.where(shared_mask(nodes), joint_norm(of_leaves), 0)
 
     return mesh.automatically(compute, mesh.row_spec(nodes[0]._mask), nodes)
 
@@ -56,7 +52,12 @@ def to_dense(grads: Any) -> Any:
             for n in nodes
         ]
 
-    return structure.unflatten(mesh.automatically(compute, mesh.row_spec(nodes[0]._mask), nodes))
+    rows = mesh.row_spec(nodes[0]._mask)
+    specs = [
+        PartitionSpec(*(rows or [None]), *mesh.without(node._slot.spec, mesh.axes_in(rows)))
+        for node in nodes
+    ]
+    return structure.unflatten(mesh.automatically(compute, specs, nodes))
 
 
 def from_dense(tree: Any) -> Any:
@@ -78,11 +79,12 @@ def from_dense(tree: Any) -> Any:
     if not arrays:
         raise ValueError("from_dense got a tree with no arrays.")
     rows = len(arrays[0])
-    mask, key = jnp.ones(rows, bool), guard(rows)
+    mask = mesh.automatically(lambda _: jnp.ones(rows, bool), mesh.row_spec(arrays), arrays)
+    key = guard(rows)
     return structure.unflatten(
         PerExample(
             key,
-            blocks.Gradient(array.shape[1:], dense=jax.lax.optimization_barrier(array)),
+            blocks.Gradient(array.shape[1:], dense=array),
             mask,
             None,
             Slot(place, len(arrays), array.dtype, PartitionSpec(*mesh.spec(array)[1:])),

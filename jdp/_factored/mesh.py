@@ -1,10 +1,15 @@
-"""What the rest of jdp needs to know about meshes and sharding."""
+"""What the rest of jdp needs to know about meshes and sharding.
 
+Under explicit axes every operation must say how its result is split. jdp's own operations are
+generic over models and cannot, so they run with those axes made automatic.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 
 def explicit_sharding(array: Any) -> NamedSharding | None:
@@ -34,23 +39,85 @@ def row_spec(tree: Any) -> PartitionSpec:
     return next((PartitionSpec(*first) for first in leading if any(first)), PartitionSpec())
 
 
-def automatically(function: Callable[..., Any], specs: Any, *args: Any, axes: Any = None) -> Any:
+def axes_in(entries: Any) -> tuple[Any, ...]:
+    """The names of the axes in a spec, or in one of its entries."""
+    is_spec = isinstance(entries, PartitionSpec)
+    return tuple(jax.tree.leaves(tuple(entries) if is_spec else entries))
+
+
+def without(spec: PartitionSpec, axes: tuple[Any, ...]) -> PartitionSpec:
+    """`spec`, but not split along `axes`."""
+    return PartitionSpec(*(tuple(a for a in axes_in(e) if a not in axes) or None for e in spec))
+
+
+def row_shards(tree: Any) -> int:
+    """The number of parts that explicit axes split the rows into."""
+    return math.prod(explicit_mesh(tree).shape[axis] for axis in axes_in(row_spec(tree)))
+
+
+def made_automatic(mesh: Any) -> Any:
+    """A mesh, abstract or not, with automatic axes in place of its explicit ones."""
+    types = (AxisType.Auto if kind == AxisType.Explicit else kind for kind in mesh.axis_types)
+    return mesh.update(axis_types=tuple(types))
+
+
+def enter(tree: Any) -> Any:
+    """Brings arrays under the automatic axes in force, without moving them."""
+    return jax.sharding.reshard(tree, PartitionSpec())
+
+
+def automatically(function: Callable[..., Any], specs: Any, *args: Any) -> Any:
     """Calls `function` with the compiler choosing shardings, then splits its results by `specs`.
 
-    Without explicit axes this is a plain call.
+    A result whose spec is None stays as the compiler has it, and is fit only for another such
+    call. Without explicit axes this is a plain call.
     """
     mesh = explicit_mesh(args)
-    if mesh is None or axes == ():
+    if mesh is None:
         return function(*args)
-    with jax.sharding.use_abstract_mesh(mesh):
-        axes = mesh.explicit_axes if axes is None else axes
-        return jax.sharding.auto_axes(function, axes=axes, out_sharding=specs)(*args)
+
+    def leave(spec: PartitionSpec | None, part: Any) -> Any:
+        return part if spec is None else jax.sharding.reshard(part, spec)
+
+    def call(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(made_automatic(mesh)):
+            results = function(*enter(args))
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.tree.map(leave, specs, results, is_leaf=lambda spec: spec is None)
+
+    # Outside jit, an operation cannot run on an abstract mesh.
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args))
+    return call(*args) if is_traced else jax.jit(call, keep_unused=True)(*args)
+
+
+def split_rows(tree: Any, rows: PartitionSpec) -> Any:
+    """Under automatic axes, holds the leading axis to `rows` and leaves the others free."""
+
+    def hold(leaf: Any) -> Any:
+        free = [PartitionSpec.UNCONSTRAINED] * (leaf.ndim - 1)
+        return jax.lax.with_sharding_constraint(leaf, PartitionSpec(*rows, *free))
+
+    return jax.tree.map(hold, tree) if rows else tree
 
 
 def varying_axes(tree: Any) -> frozenset[Any]:
-    """The axes of an enclosing `shard_map` along which some leaf differs between devices."""
+    """The axes of an enclosing `shard_map` along which some leaf's type says that it differs."""
     types = (jax.typeof(leaf) for leaf in jax.tree.leaves(tree))
     return frozenset().union(*(t.manual_axis_type.varying for t in types))
+
+
+def manual_axes() -> tuple[Any, ...]:
+    """The axes of an enclosing `shard_map` or `pmap` that have several devices, in mesh order."""
+    current = jax.sharding.get_abstract_mesh()
+    return tuple(axis for axis in current.manual_axes if current.shape[axis] > 1)
+
+
+def split_axes(tree: Any) -> tuple[Any, ...]:
+    """The manual axes along which `tree` may differ: all of them, with `check_vma=False`."""
+    manual = manual_axes()
+    if not manual or not varying_axes(jax.lax.axis_index(manual)):
+        return manual
+    return tuple(axis for axis in manual if axis in varying_axes(tree))
 
 
 def vary(tree: Any, axes: frozenset[Any]) -> Any:

@@ -62,9 +62,8 @@ def _keys(key: Any, mask: jax.Array, origin: Origin | None) -> jax.Array:
         words = jnp.concatenate([origin.seed, origin.ids], axis=1)
     else:
         rows = jnp.arange(len(mask), dtype=jnp.uint32)
-        for axis in jax.sharding.get_abstract_mesh().manual_axes[::-1]:
-            if axis in (mesh.varying_axes(mask) or (axis,)):
-                rows = rows + (jax.lax.axis_index(axis) * len(mask)).astype(jnp.uint32)
+        if axes := mesh.split_axes(mask):
+            rows = rows + (jax.lax.axis_index(axes) * len(mask)).astype(jnp.uint32)
         words = rows[:, None]
 
     def derive(words: jax.Array) -> jax.Array:

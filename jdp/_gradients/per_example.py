@@ -5,14 +5,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import PartitionSpec
 
 from jdp._factored import mesh
 from jdp._factored.batch import Origin
 from jdp._factored.blocks import Gradient
 from jdp._factored.convert import zero_masked
 from jdp._factored.nodes import PerExample, Slot, guard
-from jdp._gradients import compat, inputs, losses, pack
+from jdp._gradients import compat, inputs, losses, meshes, pack
 from jdp._gradients.inputs import Rows
 from jdp._gradients.interpreter import interpret
 from jdp._gradients.lazy import Settings, Value
@@ -21,26 +20,18 @@ from jdp._gradients.lazy import Settings, Value
 class Result(NamedTuple):
     values: jax.Array
     aux: Any
+    mask: jax.Array
     gradients: list[Gradient]
     reasons: list[str]
 
 
-def _pin(tree: Any) -> Any:
-    """Makes the compiler compute each array once.
-
-    It could otherwise recompute one for the norm and again for the sum, with different rounding.
-    """
-    pinned = {id(x): x for x in jax.tree.leaves(tree)}
-    pinned = {name: jax.lax.optimization_barrier(x) for name, x in pinned.items()}
-    return jax.tree.map(lambda x: pinned[id(x)], tree)
-
-
 def _one_example(
-    loss: Callable[..., Any], reasons: list[str], params: Any, example: Any, key: Any
+    grad: Callable[..., Any], reasons: list[str], params: Any, example: Any, key: Any
 ) -> tuple[Any, list[Any]]:
     """Returns ((loss, aux, gradients), the parts of the gradients common to all examples)."""
     args = (params, example, key)
-    program = compat.trace(jax.value_and_grad(loss, has_aux=True), *args)
+    program = compat.trace(grad, *args)
+    meshes.check_isolated(program, (example, key))
 
     def rewritten(params: Any, *own: Any) -> Any:
         values = [Value(leaf, common=True) for leaf in jax.tree.leaves(params)]
@@ -57,30 +48,30 @@ def _one_example(
 def compute(loss: Callable[..., Any], has_aux: bool, params: Any, rows: Rows) -> Result:
     """Each row's loss and gradients."""
     reasons: list[str] = []
-    one = functools.partial(_one_example, losses.unit_loss(loss, has_aux), reasons)
-
-    def mapped(params: Any, rows: Rows) -> Any:
-        # Inside shard_map, the gradient of a replicated parameter would be summed across devices.
-        params = mesh.vary(params, mesh.varying_axes(rows))
-        own, common = jax.vmap(one, (None, 0, 0), (0, None))(params, rows.examples, rows.keys)
-        value, aux, gradients = own
-        value, aux = jax.tree.map(functools.partial(zero_masked, rows.mask), (value, aux))
-        return (value, aux, _pin(gradients)), _pin(common)
-
+    grad = jax.value_and_grad(losses.unit_loss(loss, has_aux), has_aux=True)
+    # Inside shard_map, the gradient of a replicated parameter would be summed across devices.
+    params = mesh.vary(params, mesh.varying_axes(rows))
     row_spec = mesh.row_spec(rows)
-    specs = (row_spec, PartitionSpec())
+
+    def mapped(grad: Callable[..., Any], params: Any, rows: Rows) -> Any:
+        one = jax.vmap(functools.partial(_one_example, grad, reasons), (None, 0, 0), (0, None))
+        (value, aux, gradients), common = one(params, rows.examples, rows.keys)
+        value, aux = jax.tree.map(functools.partial(zero_masked, rows.mask), (value, aux))
+        pairs = zip(mesh.split_rows(gradients, row_spec), common, strict=True)
+        return (value, aux, rows.mask), [Gradient(g.shape, g.dense, g.blocks, c) for g, c in pairs]
+
+    def run(grad: Callable[..., Any]) -> Result:
+        # The factors stay as the compiler has them: a spec would gather those of a split weight.
+        function = functools.partial(mapped, grad)
+        outputs, gradients = mesh.automatically(function, (row_spec, None), params, rows)
+        return Result(*outputs, gradients, reasons)
+
     try:
-        (value, aux, gradients), common = mesh.automatically(mapped, specs, params, rows)
-    except ValueError:
+        return run(grad)
+    except (TypeError, ValueError):
         if mesh.explicit_mesh((params, rows)) is None:
             raise
-        # A loss that names explicit axes, in `out_sharding`, needs them to stay explicit.
-        axes = tuple(jax.tree.leaves(tuple(row_spec)))
-        (value, aux, gradients), common = mesh.automatically(mapped, specs, params, rows, axes=axes)
-    gradients = [
-        Gradient(g.shape, g.dense, g.blocks, c) for g, c in zip(gradients, common, strict=True)
-    ]
-    return Result(value, aux, gradients, reasons)
+        return run(meshes.without_explicit_axes(grad, params, rows.examples, rows.keys))
 
 
 def wrap(gradients: list[Gradient], slots: list[Slot], mask: Any, origin: Origin | None) -> Any:
@@ -104,7 +95,7 @@ def per_example_value_and_grad(
         result = compute(loss, has_aux, params, rows)
         leaves, structure = jax.tree.flatten(params)
         slots = Slot.of(leaves, losses.view_count(loss))
-        grads = structure.unflatten(wrap(result.gradients, slots, rows.mask, origin))
+        grads = structure.unflatten(wrap(result.gradients, slots, result.mask, origin))
         return ((result.values, result.aux) if has_aux else result.values), grads
 
     return value_and_grad

@@ -30,6 +30,8 @@ class Terms(NamedTuple):
 class _Mechanism:
     rule: clipping.Rule
     noise_multiplier: float
+    """σ of the whole release. With `Adaptive`, the next two share it."""
+    gradient_noise: float
     count_noise: float
     batch_size: float
     axis_name: Any
@@ -90,6 +92,9 @@ class _Mechanism:
         if axes:
             sums = jax.lax.psum(sums, axes)
             votes = jax.lax.psum(votes, axes) if is_adaptive else votes
+            # `pmap(tx.init)` draws a secret for each device, and each would release its own sum.
+            is_first = jax.lax.axis_index(axes) == 0
+            state = state._replace(key=jax.lax.psum(jnp.where(is_first, state.key, 0), axes))
 
         accepted, nonce = None, (0, 0)
         if self.plan is not None:
@@ -113,7 +118,7 @@ class _Mechanism:
                 rows = [noise.correlate(z, past, state.strategy, state.steps) for z, past in pairs]
                 draws = [row for row, _ in rows]
                 after = after._replace(history=tuple(past for _, past in rows))
-            std = jnp.asarray(self.noise_multiplier * bound, sums[0].dtype)
+            std = jnp.asarray(self.gradient_noise * bound, sums[0].dtype)
             sums = [total + std * z for total, z in zip(sums, draws, strict=True)]
         if isinstance(self.rule, clipping.Adaptive):
             bound = clipping.next_bound(self.rule, bound, votes, self.batch_size)
@@ -157,8 +162,8 @@ def transformation(
             "noise needs one bound for all steps. Use a fixed clip or jdp.Automatic()."
         )
     key = None if secret is None else streams.key_from(secret)
-    multiplier, count_noise = clipping.split_noise(rule, noise_multiplier, batch_size)
-    mechanism = _Mechanism(rule, multiplier, count_noise, batch_size, axis_name, plan, key)
+    shares = clipping.split_noise(rule, noise_multiplier, batch_size)
+    mechanism = _Mechanism(rule, noise_multiplier, *shares, batch_size, axis_name, plan, key)
     # Plain functions compare by identity, as a static field of a Flax TrainState needs.
     return optax.GradientTransformation(
         functools.partial(_Mechanism.init, mechanism),

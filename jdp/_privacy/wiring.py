@@ -59,22 +59,15 @@ def summed_axes(nodes: list[Any], axis_name: Any) -> tuple[Any, ...]:
     """The named axes to sum over, which must be all those that the gradients are split along."""
     axes = () if axis_name is None else axis_name
     axes = tuple(axes) if isinstance(axes, tuple | list) else (axes,)
-    sizes = {}
     for axis in axes:
         try:
-            sizes[axis] = jax.lax.axis_size(axis)
+            jax.lax.axis_size(axis)
         except NameError as error:
             raise ValueError(
                 f"axis_name is {axis!r}, but no such axis is bound here. It is for shard_map; "
                 "under jit on a mesh, leave it out."
             ) from error
-    current = jax.sharding.get_abstract_mesh()
-    manual = {axis for axis in current.manual_axes if current.shape[axis] > 1}
-    if not manual:
-        return axes
-    # With check_vma=False, types do not say what varies, so anything might.
-    is_tracked = bool(mesh.varying_axes(jax.lax.axis_index(tuple(manual))))
-    varying = manual & mesh.varying_axes(nodes) if is_tracked else manual
+    manual, varying = set(mesh.manual_axes()), set(mesh.split_axes(nodes))
     if missing := sorted(varying - set(axes)):
         raise ValueError(
             f"Inside shard_map, the gradients differ along {missing}, which axis_name="

@@ -41,10 +41,7 @@ def _collect(tree: Any, total: int) -> Any:
 
 
 def _check_fit(rows: Rows, size: int) -> None:
-    devices, spec = mesh.explicit_mesh(rows), mesh.row_spec(rows)
-    shards = 1
-    for axis in jax.tree.leaves(tuple(spec)):
-        shards *= devices.shape[axis]
+    shards = mesh.row_shards(rows)
     if size % shards:
         raise ValueError(
             f"microbatch_size is {size}, but the batch is split over {shards} devices. It counts "
@@ -86,11 +83,9 @@ def clipped_value_and_grad(
 
         def one_pass(rows: Rows) -> tuple[Any, Any]:
             result = per_example.compute(loss, has_aux, params, rows)
-            nodes = per_example.wrap(result.gradients, slots, rows.mask, None)
-            return mesh.automatically(clip_and_sum, specs, nodes, bound), (
-                result.values,
-                result.aux,
-            )
+            nodes = per_example.wrap(result.gradients, slots, result.mask, None)
+            totals = mesh.automatically(clip_and_sum, specs, nodes, bound)
+            return totals, (result.values, result.aux)
 
         def accumulate(totals: Any, rows: Rows) -> tuple[Any, Any]:
             more, outputs = one_pass(rows)
