@@ -24,7 +24,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdp._factored.blocks import Gradient, Layout, Term, assemble, is_index, term_sum
+from jdp._factored.blocks import STACK, Block, Gradient, Layout, Term, assemble, is_index, term_sum
 
 # GPUs and TPUs multiply float32 at reduced precision unless told otherwise.
 _PRECISION = lax.Precision.HIGHEST
@@ -45,7 +45,7 @@ class _Scaled(NamedTuple):
 class _ScaledBlock:
     terms: tuple[_Scaled, ...]
     layout: Layout = dataclasses.field(metadata={"static": True})
-    distinct: bool = dataclasses.field(metadata={"static": True})
+    orthogonal: bool = dataclasses.field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -63,39 +63,54 @@ class Measured:
 
 def _normalise(array: jax.Array, first_axis: int) -> tuple[jax.Array, jax.Array]:
     """Splits an array into a finite one and its L1 norm over the axes from `first_axis` on."""
-    shape = array.shape
-    # Without axes of size one, the compiler sees that a bias's gradient is also a factor.
-    lead, rest = ([n for n in part if n != 1] for part in (shape[:first_axis], shape[first_axis:]))
-    array = array.reshape(lead + rest)
-    size = jnp.sum(jnp.abs(array), tuple(range(len(lead), array.ndim)), keepdims=True)
-    usable = jnp.abs(array) < 2 * size
-    # The compiler must not compute this twice, perhaps with different rounding. On a CPU it
-    # ignores the barrier, but it does not repeat a full division.
-    unit = lax.optimization_barrier(jnp.where(usable, array, 0) / jnp.where(usable, size, 1))
-    return unit.reshape(shape), size.reshape(shape[:first_axis])
-
-
-def _scale(term: Term, dtype: Any) -> _Scaled:
-    pairs = [(f, None) if is_index(f) else _normalise(f.astype(dtype), 3) for f in term]
-    weight = functools.reduce(operator.mul, [size for _, size in pairs if size is not None])
-    for factor in filter(is_index, term):
-        weight = jnp.where(factor >= 0, weight, 0)
-    return _Scaled(tuple(unit for unit, _ in pairs), weight)
+    # The first barrier lets XLA's CPU backend take `abs` inside the sum, and not in a pass before.
+    array = lax.optimization_barrier(array)
+    axes = tuple(range(first_axis, array.ndim))
+    size = jnp.sum(jnp.abs(array), axes)
+    usable = jnp.abs(array) < 2 * jnp.expand_dims(size, axes)
+    unit = jnp.where(usable, array, 0) / jnp.where(usable, jnp.expand_dims(size, axes), 1)
+    # The compiler must not compute this twice, perhaps with different rounding. On a CPU it fuses
+    # through the barrier, but it does not repeat a full division.
+    return lax.optimization_barrier(unit), size
 
 
 def _unit_length(unit: jax.Array, first_axis: int) -> jax.Array:
-    lead, rest = unit.shape[:first_axis], unit.shape[first_axis:]
-    unit = unit.reshape([n for n in unit.shape if n != 1])
-    axes = tuple(range(unit.ndim - sum(n != 1 for n in rest), unit.ndim))
-    return jnp.sqrt(jnp.sum(jnp.square(unit), axes)).reshape(lead)
+    return jnp.sqrt(jnp.sum(jnp.square(unit), tuple(range(first_axis, unit.ndim))))
+
+
+def _per_example(array: jax.Array) -> jax.Array:
+    return array.sum(tuple(range(1, array.ndim)))
+
+
+def _column(values: jax.Array, like: jax.Array) -> jax.Array:
+    return jnp.expand_dims(values, tuple(range(values.ndim, like.ndim)))
 
 
 def length(array: jax.Array, first_axis: int) -> jax.Array:
     """The L2 norm over the axes from `first_axis` on, safe from overflow and underflow."""
-    if math.prod(array.shape[first_axis:]) == 1:
-        return jnp.abs(array).reshape(array.shape[:first_axis])
+    if array.ndim == first_axis:
+        return jnp.abs(array)
     unit, size = _normalise(array, first_axis)
     return size * _unit_length(unit, first_axis)
+
+
+def _scale(block: Block, dtype: Any) -> _ScaledBlock:
+    """Scales a block's factors. Axes G and T of size one go, as XLA copies arrays to move them."""
+    examples, stack, positions = block.terms[0][0].shape[:3]
+    orthogonal = block.distinct or (len(block.terms) == 1 and positions == 1)
+    terms = []
+    for term in block.terms:
+        lead = [examples, *[stack] * (stack > 1)]
+        lead += [] if orthogonal and positions == 1 else [term[0].shape[2]]
+        factors = [factor.reshape(*lead, *factor.shape[3:]) for factor in term]
+        pairs = [
+            (f, None) if is_index(f) else _normalise(f.astype(dtype), len(lead)) for f in factors
+        ]
+        weight = functools.reduce(operator.mul, [size for _, size in pairs if size is not None])
+        for factor in filter(is_index, factors):
+            weight = jnp.where(factor >= 0, weight, 0)
+        terms.append(_Scaled(tuple(unit for unit, _ in pairs), weight))
+    return _ScaledBlock(tuple(terms), block.layout, orthogonal)
 
 
 def _rounding(size: int, dtype: Any) -> float:
@@ -107,19 +122,19 @@ def _rounding(size: int, dtype: Any) -> float:
 
 
 def _gram(left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
-    """Inner products between the positions of two factors, [B, G, T, S]."""
+    """Inner products between the positions of two factors, [..., T, S]."""
     if is_index(left) and is_index(right):
         return (left[..., :, None] == right[..., None, :]).astype(dtype)
     if is_index(left):
         return _gram(right, left, dtype).swapaxes(-1, -2)
     if is_index(right):
-        return jax.vmap(jax.vmap(lambda x, i: jnp.take(x, i, axis=1, mode="clip")))(left, right)
-    return jnp.einsum("bgti,bgsi->bgts", left, right, precision=_PRECISION)
+        return jnp.take_along_axis(left, right[..., None, :], axis=-1, mode="clip")
+    return jnp.einsum("...ti,...si->...ts", left, right, precision=_PRECISION)
 
 
 def _lengths(term: _Scaled) -> jax.Array:
     """The norm of each position's product."""
-    lengths = [_unit_length(unit, 3) for unit in term.units if not is_index(unit)]
+    lengths = [_unit_length(unit, unit.ndim - 1) for unit in term.units if not is_index(unit)]
     return math.prod(lengths, start=term.weight)
 
 
@@ -132,23 +147,19 @@ def _pair(left: _Scaled, right: _Scaled) -> tuple[jax.Array, jax.Array]:
         if is_index(a) or is_index(b):
             slack.append(_rounding(4, dtype) * jnp.abs(grams[-1]))
         else:
-            sizes = _unit_length(a, 3)[..., :, None] * _unit_length(b, 3)[..., None, :]
-            slack.append(_rounding(a.shape[-1], dtype) * sizes)
+            rows, columns = _unit_length(a, a.ndim - 1), _unit_length(b, b.ndim - 1)
+            slack.append(_rounding(a.shape[-1], dtype) * rows[..., :, None] * columns[..., None, :])
     # Each Gram matrix's error, times the largest that the others can be.
     largest = [jnp.abs(gram) + extra for gram, extra in zip(grams, slack, strict=True)]
     wrong = sum(math.prod(largest[:k] + largest[k + 1 :], start=s) for k, s in enumerate(slack))
     weights = left.weight[..., :, None] * right.weight[..., None, :]
-    return math.prod(grams, start=weights).sum((1, 2, 3)), (weights * wrong).sum((1, 2, 3))
-
-
-def _is_orthogonal(block: _ScaledBlock) -> bool:
-    return block.distinct or (len(block.terms) == 1 and block.terms[0].weight.shape[-1] == 1)
+    return _per_example(math.prod(grams, start=weights)), _per_example(weights * wrong)
 
 
 def _square(block: _ScaledBlock) -> tuple[jax.Array, Any]:
     """A block's squared norm, and a bound on its error."""
-    if _is_orthogonal(block):
-        return jnp.square(_lengths(block.terms[0])).sum((1, 2)), 0
+    if block.orthogonal:
+        return _per_example(jnp.square(_lengths(block.terms[0]))), 0
     square: Any = 0
     error: Any = 0
     for i, left in enumerate(block.terms):
@@ -166,25 +177,28 @@ def _reweigh(blocks: Sequence[_ScaledBlock], change: Any) -> list[_ScaledBlock]:
 
 
 def _sum_blocks(blocks: Sequence[_ScaledBlock], shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    windows = [
-        (block.layout, term_sum(term.units, block.layout, _PRECISION, term.weight))
-        for block in blocks
-        for term in block.terms
-    ]
+    windows = []
+    for block in blocks:
+        for units, weight in block.terms:
+            stack = block.layout.size(STACK)
+            lead = (len(weight), stack, math.prod(weight.shape[1:]) // stack)
+            term = tuple(unit.reshape(*lead, *unit.shape[weight.ndim :]) for unit in units)
+            total = term_sum(term, block.layout, _PRECISION, weight.reshape(lead))
+            windows.append((block.layout, total))
     return assemble(windows, shape, dtype)
 
 
 def _norms(blocks: list[_ScaledBlock], common: _Scaled | None, shape: tuple[int, ...]) -> jax.Array:
-    if common is None and len(blocks) == 1 and _is_orthogonal(blocks[0]):
+    if common is None and len(blocks) == 1 and blocks[0].orthogonal:
         return length(_lengths(blocks[0].terms[0]), 1)
-    weights = [term.weight.sum((1, 2)) for block in blocks for term in block.terms]
+    weights = [_per_example(term.weight) for block in blocks for term in block.terms]
     dtype = weights[0].dtype
     scale = sum(weights, start=jnp.finfo(dtype).tiny if common is None else common.weight)
-    blocks = _reweigh(blocks, lambda weight: weight / scale[:, None, None])
+    blocks = _reweigh(blocks, lambda weight: weight / _column(scale, weight))
     square, error = map(sum, zip(*map(_square, blocks), strict=True))
 
     # The weighted sum rounds too, by about eps × span. This keeps that far below the norm.
-    span = sum(_lengths(term).sum((1, 2)) for block in blocks for term in block.terms)
+    span = sum(_per_example(_lengths(term)) for block in blocks for term in block.terms)
     error += float(jnp.finfo(dtype).eps) * jnp.square(span)
     if common is not None:
         (unit,), weight = common.units, common.weight / scale
@@ -192,7 +206,7 @@ def _norms(blocks: list[_ScaledBlock], common: _Scaled | None, shape: tuple[int,
         factors = jnp.ones_like(scale)
 
         def inner_products(factors: jax.Array) -> jax.Array:
-            weighted = _reweigh(blocks, lambda weight: weight * factors[:, None, None])
+            weighted = _reweigh(blocks, lambda weight: weight * _column(factors, weight))
             return jnp.sum(_sum_blocks(weighted, shape, dtype) * unit)
 
         square += 2 * weight * jax.grad(inner_products)(factors) + size**2
@@ -205,10 +219,7 @@ def _norms(blocks: list[_ScaledBlock], common: _Scaled | None, shape: tuple[int,
 def measure(gradient: Gradient, examples: int, dtype: Any) -> Measured:
     """Takes each example's norm."""
     dense = common = None
-    blocks = [
-        _ScaledBlock(tuple(_scale(term, dtype) for term in b.terms), b.layout, b.distinct)
-        for b in gradient.blocks
-    ]
+    blocks = [_scale(block, dtype) for block in gradient.blocks]
     norms = jnp.zeros(examples, dtype)
     if gradient.dense is not None:
         unit, size = _normalise(gradient.dense.astype(dtype), 1)
@@ -222,13 +233,9 @@ def measure(gradient: Gradient, examples: int, dtype: Any) -> Measured:
     return Measured(norms, dense, blocks, common, gradient.shape)
 
 
-def norm(gradient: Gradient, examples: int, dtype: Any) -> jax.Array:
-    return measure(gradient, examples, dtype).norms
-
-
 def _times(coefficients: jax.Array, weight: jax.Array) -> jax.Array:
     """A product in which a zero coefficient wins over a non-finite weight."""
-    coefficients = jnp.expand_dims(coefficients, tuple(range(coefficients.ndim, weight.ndim)))
+    coefficients = _column(coefficients, weight)
     return jnp.where(coefficients == 0, 0, coefficients * weight)
 
 
@@ -237,8 +244,7 @@ def weighted_sum(measured: Measured, coefficients: jax.Array) -> jax.Array:
     """The sum of each example's gradient times its coefficient."""
     if measured.dense is not None:
         (unit,), weight = measured.dense
-        column = jnp.expand_dims(_times(coefficients, weight), tuple(range(1, unit.ndim)))
-        return jnp.sum(column * unit, 0)
+        return jnp.tensordot(_times(coefficients, weight), unit, 1, precision=_PRECISION)
     blocks = _reweigh(measured.blocks, functools.partial(_times, coefficients))
     total = _sum_blocks(blocks, measured.shape, coefficients.dtype)
     if measured.common is not None:

@@ -1,8 +1,9 @@
 """Gaussian noise in which each value depends only on the key, the leaf and the index."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +15,10 @@ from jdp._privacy import tails
 from jdp._privacy.streams import threefry
 
 _WORD = 2**32
+
+# Leaves of up to this many values are drawn together, in rows of `_ROW`. The pool is not split
+# over devices, so when there are several it takes only vectors.
+_SMALL, _ROW = 2**15, 64
 
 # A Padé approximant of sin(x) / x in powers of x², good to 1e-9 for |x| ≤ π/2.
 _ABOVE = (1, -29593 / 207636, 34911 / 7613320, -479249 / 11511339840)
@@ -53,14 +58,8 @@ def index_words(shape: tuple[int, ...]) -> list[jax.Array]:
     return words
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _draw(key: Any, leaves: Any, shape: tuple[int, ...], dtype: Any, draws: int) -> jax.Array:
-    """Noise for several leaves of one shape, stacked."""
-    if any(size > _WORD for size in shape):
-        size = math.prod(shape)
-        flat = _draw(key, leaves, (-(-size // _WORD), _WORD), dtype, draws).reshape(len(leaves), -1)
-        return flat[:, :size].reshape(len(leaves), *shape)
-    counter = [*index_words(shape), leaves.reshape(-1, *(1,) * len(shape))]
+def _normal(key: Any, counter: Sequence[Any], dtype: Any, draws: int) -> jax.Array:
+    """The noise at a counter of three words: two for the index, and the leaf's place."""
 
     def one(draw: Any) -> jax.Array:
         return normal_from_bits(threefry(key, [*counter, jnp.uint32(draw)]), dtype)
@@ -71,34 +70,76 @@ def _draw(key: Any, leaves: Any, shape: tuple[int, ...], dtype: Any, draws: int)
     return lax.fori_loop(0, draws, lambda i, total: total + one(i), zeros) / math.sqrt(draws)
 
 
-def _count(key: Any) -> Iterator[jax.Array]:
-    """0, 1, 2... as values that the compiler cannot fold.
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _draw(key: Any, leaves: Any, shape: tuple[int, ...], dtype: Any, draws: int) -> jax.Array:
+    """Noise for several leaves of one shape, stacked."""
+    if any(size > _WORD for size in shape):
+        size = math.prod(shape)
+        flat = _draw(key, leaves, (-(-size // _WORD), _WORD), dtype, draws).reshape(len(leaves), -1)
+        return flat[:, :size].reshape(len(leaves), *shape)
+    counter = [*index_words(shape), leaves.reshape(-1, *(1,) * len(shape))]
+    return _normal(key, counter, dtype, draws)
 
-    With a constant for each row of a stack, it would compile each leaf's update separately, at
-    20 ms a leaf. This way, leaves of one shape share the code.
+
+def _offsets(key: Any, heights: Iterable[int]) -> Iterator[jax.Array]:
+    """The running sum of the heights, from zero, as values that the compiler cannot fold.
+
+    With a constant for each leaf's place in an array, it would compile each leaf's update
+    separately, at 20 ms a leaf. This way, leaves of one shape share the code.
     """
-    one = jnp.minimum(key[0] | np.uint32(1), np.uint32(1))
-    value = one - one
-    while True:
-        yield value
-        value = lax.div(value + one, one)
+    odd = key[0] | np.uint32(1)
+    one, top = lax.div(odd, odd), lax.rem(odd, odd)
+    for height in heights:
+        yield top
+        top = lax.div(top + np.uint32(height), one)
 
 
-def _row(stack: jax.Array, row: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(stack, row, keepdims=False, allow_negative_indices=False)
+def _rows(array: jax.Array, top: jax.Array, height: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(array, top, height, allow_negative_indices=False)
 
 
-def standard_normal(key: Any, like: Sequence[Any], noise_multiplier: float) -> list[jax.Array]:
-    """Independent standard normal noise for each array, with tails fit for the multiplier."""
-    # Leaves of one shape share a kernel, because a kernel each would double the compile time.
-    alike: dict[Any, list[int]] = {}
+def _draw_pool(key: Any, like: dict[int, Any], dtype: Any, draws: int) -> dict[int, jax.Array]:
+    """Noise for small leaves of any shapes, from one array in which each takes whole rows."""
+    heights = {place: -(-leaf.size // _ROW) for place, leaf in like.items()}
+    leaves = np.repeat(np.uint32(list(heights)), list(heights.values()))[:, None]
+    starts = np.concatenate([_ROW * np.arange(n, dtype=np.uint32) for n in heights.values()])
+    index = starts[:, None] + lax.broadcasted_iota(jnp.uint32, (len(starts), _ROW), 1)
+    pool = _normal(key, [index, np.uint32(0), leaves], dtype, draws)
+    noise, tops = {}, _offsets(key, heights.values())
+    for (place, leaf), top in zip(like.items(), tops, strict=False):
+        noise[place] = _rows(pool, top, heights[place]).ravel()[: leaf.size].reshape(leaf.shape)
+    return noise
+
+
+def standard_normal(
+    key: Any,
+    like: Sequence[Any],
+    noise_multiplier: float,
+    layouts: Sequence[Hashable] | None = None,
+) -> list[jax.Array]:
+    """Independent standard normal noise for each array, with tails fit for the multiplier.
+
+    Each copy of the generator takes a tenth of a second to compile, so arrays share one where
+    they can, which does not change their values. A stack has one sharding, so only arrays with
+    equal `layouts` are stacked.
+    """
+    draws = tails.draws(noise_multiplier)
+    pools: dict[Any, dict[int, Any]] = {}
+    stacks: dict[Any, list[int]] = {}
     for place, leaf in enumerate(like):
-        alike.setdefault((leaf.shape, leaf.dtype), []).append(place)
+        if 0 < leaf.size <= _SMALL and (leaf.ndim < 2 or jax.device_count() == 1):
+            pools.setdefault(leaf.dtype, {})[place] = leaf
+        else:
+            stacks.setdefault((leaf.shape, leaf.dtype, layouts and layouts[place]), []).append(
+                place
+            )
     noise: dict[int, jax.Array] = {}
-    for (shape, dtype), places in alike.items():
-        stack = _draw(key, np.uint32(places), shape, dtype, tails.draws(noise_multiplier))
-        for place, row in zip(places, _count(key), strict=False):
-            noise[place] = stack[0] if len(places) == 1 else _row(stack, row)
+    for dtype, pool in pools.items():
+        noise.update(_draw_pool(key, pool, dtype, draws))
+    for (shape, dtype, _), places in stacks.items():
+        stack = _draw(key, np.uint32(places), shape, dtype, draws)
+        for place, top in zip(places, _offsets(key, itertools.repeat(1)), strict=False):
+            noise[place] = stack[0] if len(places) == 1 else _rows(stack, top, 1)[0]
     return [noise[place] for place in range(len(like))]
 
 
