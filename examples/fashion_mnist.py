@@ -19,7 +19,7 @@ import optax
 import jdp
 
 HOW_TO_GET = (
-    "On Debian or Ubuntu, `apt install dataset-fashion-mnist` installs the data. Elsewhere, download "
+    "On Debian or Ubuntu, `apt install dataset-fashion-mnist` installs the data. Elsewhere, get "
     "the four files from https://github.com/zalandoresearch/fashion-mnist and pass their folder."
 )
 

@@ -75,7 +75,9 @@ def _probe(optimizer: optax.GradientTransformation, params: Any, steps: int) -> 
                 lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype),
                 *jax.tree.map(jnp.asarray, (state, carry[0])),
             )
-            sizes = jnp.stack([jnp.abs(x).sum(dtype=jnp.float32) for x in jax.tree.leaves(updates)])
+            # The sign counts, yet no term is negative, so sums keep their relative precision.
+            terms = [jnp.abs(x) + x / 2 for x in jax.tree.leaves(updates)]
+            sizes = jnp.stack([term.sum(dtype=jnp.float32) for term in terms])
             return (state, carry[1] + sizes), sizes.sum()
 
         first = optimizer.init(stand_in), jnp.zeros(len(leaves), jnp.float32)

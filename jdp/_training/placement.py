@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import keystr
 
 from jdp._training import processes
@@ -90,8 +90,8 @@ def _find_mesh(params: Any) -> Mesh | None:
 
 def _one_device(params: Any) -> Sharding:
     arrays = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array)]
-    first = next((leaf for leaf in arrays if leaf.committed), jax.device_put(np.int32(0)))
-    return SingleDeviceSharding(min(first.devices(), key=lambda device: device.id))
+    device = next((min(x.devices(), key=lambda d: d.id) for x in arrays if x.committed), None)
+    return jax.device_put(np.int32(0), device).sharding
 
 
 def _batch_axes(mesh: Mesh, batch_axis: Any) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 from jdp._factored.batch import Batch
-from jdp._gradients import compat
 from jdp._privacy import state as private_state
+from jdp._training.constants import trace
 from jdp._training.placement import Placement
 
 
@@ -73,7 +73,7 @@ class Step:
 
     def _compile(self, params: Any, state: Any, batch: Batch) -> Callable[..., Any]:
         with self._placement.context():
-            program = compat.trace(self._update, params, state, batch)
+            program = trace(self._update, params, state, batch)
         constants = [self._place(constant) for constant in program.consts]
 
         def private_step(constants: list[jax.Array], *args: Any) -> Any:
