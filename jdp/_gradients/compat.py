@@ -21,6 +21,14 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
+def feeds_only_itself(body: Any, place: int, offset: int) -> bool:
+    """Whether output `place` of a jaxpr is the only one that reads input `offset + place`."""
+    jaxpr, _ = open_jaxpr(body)
+    others = [i != place for i in range(len(jaxpr.outvars))]
+    _, _, used = partial_eval.dce_jaxpr_consts(jaxpr, others)
+    return not used[offset + place]
+
+
 def bind(eqn: core.JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
     """Evaluates an equation as JAX would."""
     with eqn.ctx.manager:

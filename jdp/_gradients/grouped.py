@@ -13,11 +13,12 @@ from jdp._gradients.lazy import Settings, Value
 
 
 def _merged(value: Value, group_size: int | None) -> Any:
-    products = [term for term in value.terms or () if not term.is_plain]
-    # A vector's terms come from the backward pass through activations, not from a weight's uses.
-    if len(products) < 2 or value.array.ndim < 2:
+    """The gradient, with its products merged if several of them fill the same window."""
+    terms = value.terms or ()
+    products = [t for t in terms if t.is_outer and not any(f.hot for f in t.factors)]
+    if len({(term.start, term.shape) for term in products}) == len(products):
         return value.array
-    return pack.evaluate(value.as_terms(), value.array, group_size)
+    return pack.evaluate(terms, value.array, group_size)
 
 
 def grouped_grad(loss: Callable[..., Any], *, group_size: int | None = None) -> Callable[..., Any]:

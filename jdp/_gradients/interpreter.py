@@ -5,17 +5,21 @@ code, which `compat.trace` removes. So a primitive without a rule, or a rule tha
 speed and never correctness.
 """
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
 from jdp._gradients import compat
 from jdp._gradients.lazy import Declined, Settings, Value
 from jdp._gradients.rules import control, table
+
+_MOST_COPIES = 8
 
 
 def _literal(value: Any) -> Value:
@@ -32,6 +36,25 @@ def _is_real(var: Any) -> bool:
     )
 
 
+def _untangled(value: Value) -> Value:
+    """Gives up on terms that multiply, as they would exponentially in `x = x + shift(x)`."""
+    copies = collections.Counter(term.source for term in value.terms or ())
+    if max(copies.values(), default=0) > _MOST_COPIES:
+        raise Declined(f"one product reaches its gradient along more than {_MOST_COPIES} paths")
+    return value
+
+
+def _why(eqn: core.JaxprEqn, inputs: list[Value]) -> str | None:
+    """Why the results of an equation that no rule took are dense."""
+    if eqn.primitive in (lax.dot_general_p, lax.conv_general_dilated_p):
+        return None
+    if any(core.jaxprs_in_params(eqn.params)) and "update_jaxpr" not in eqn.params:
+        return f"its gradient comes out of `{eqn.primitive.name}`, which is not entered"
+    if any(value.terms for value in inputs):
+        return f"its gradient passes through `{eqn.primitive.name}`, which needs the whole array"
+    return next((value.why for value in inputs if value.why), None)
+
+
 def _apply(eqn: core.JaxprEqn, inputs: list[Value], settings: Settings) -> list[Value]:
     if eqn.primitive in control.RULES:
         return control.RULES[eqn.primitive](eqn, inputs, settings, interpret)
@@ -40,17 +63,14 @@ def _apply(eqn: core.JaxprEqn, inputs: list[Value], settings: Settings) -> list[
     outputs = [Value(array, common=common) for array in compat.bind(eqn, [v.array for v in inputs])]
     if not all(map(_is_real, eqn.outvars)):
         return outputs
-    why = next((value.why for value in inputs if value.why), None)
     rule = table.RULES.find(eqn.primitive)
     if rule is not None:
         try:
-            return rule(eqn.params, inputs, outputs, settings)
+            return list(map(_untangled, rule(eqn.params, inputs, outputs, settings)))
         except Declined as declined:
             if str(declined):
                 return [output._replace(why=str(declined)) for output in outputs]
-    if any(value.terms for value in inputs) or any(core.jaxprs_in_params(eqn.params)):
-        why = f"its gradient passes through `{eqn.primitive.name}`, which needs the whole array"
-    return [output._replace(why=why) for output in outputs]
+    return [output._replace(why=_why(eqn, inputs)) for output in outputs]
 
 
 def interpret(jaxpr: Any, inputs: Sequence[Value], settings: Settings) -> list[Value]:

@@ -73,6 +73,8 @@ class Term:
     common: bool = False
     """Whether this is one plain array that is the same for every example."""
     precision: Any = None
+    source: object = dataclasses.field(default_factory=object)
+    """A token shared by all the terms that descend from one equation."""
 
     def replace(self, **changes: Any) -> "Term":
         return dataclasses.replace(self, **changes)
@@ -96,6 +98,11 @@ class Term:
     @property
     def is_plain(self) -> bool:
         return len(self.factors) == 1
+
+    @property
+    def is_outer(self) -> bool:
+        """Whether several factors make up the result's axes, as in a weight's gradient."""
+        return len({self.owner(label) for label in self.kept} - {None}) > 1
 
     def owner(self, label: Label) -> int | None:
         """The one factor that spans a label, or None if factors share it."""

@@ -15,6 +15,8 @@ from jdp._factored.blocks import STACK, Block, Gradient, Layout
 from jdp._gradients import cost, windows
 from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, extent
 
+_MISMATCH = "its uses split its axes in different ways"
+
 
 def _flat_index(hot: Sequence[Factor], own: Sequence[Label], groups: Any) -> jax.Array:
     """One index over several one-hot axes."""
@@ -89,8 +91,9 @@ def evaluate(terms: Sequence[Term], like: Any, group_size: int | None = None) ->
             step = group_size or len(alike)
             for first in range(0, len(alike), step):
                 joined = tuple(factor[None] for factor in _join(alike[first : first + step]))
-                if any(f.itemsize < like.itemsize or blocks.is_index(f) for f in joined):
-                    joined = tuple(map(blocks.widen, joined))
+                if any(factor.dtype != like.dtype for factor in joined):
+                    wide = blocks.working_dtype(like.dtype, *(factor.dtype for factor in joined))
+                    joined = tuple(f if blocks.is_index(f) else f.astype(wide) for f in joined)
                 parts.append((layout, blocks.term_sum(joined, layout, precision)))
     return blocks.assemble(parts, like.shape, like.dtype)
 
@@ -110,7 +113,7 @@ def _merge_rows(term: blocks.Term) -> blocks.Term:
 def _block(layout: Layout, kinds: list[list[blocks.Term]]) -> Block:
     terms = tuple(map(_join, kinds))
     if len({len(term) for term in terms}) > 1:
-        raise Declined("its uses split its axes in different ways")
+        raise Declined(_MISMATCH)
     (first, *others) = terms
     is_rows = not others and len(first) == 2 and any(map(blocks.is_index, first))
     if is_rows and cost.should_merge_rows(first[0].shape[1]):
@@ -133,7 +136,7 @@ def _blocks(terms: Sequence[Term], shape: tuple[int, ...]) -> tuple[Block, ...]:
     if any(_overlap(a, b) for a, b in itertools.combinations(found, 2)):
         if any(term.is_plain for term in terms):
             raise Declined("one of its uses gives a dense gradient")
-        raise Declined("its uses split its axes in different ways")
+        raise Declined(_MISMATCH)
     return tuple(_block(layout, kinds) for layout, kinds in found.items())
 
 
@@ -144,11 +147,12 @@ def gradient(value: Value) -> tuple[Gradient, str]:
         if value.common and value.terms != ():
             return Gradient(shape, common=value.array), "the same for every example"
         if value.terms is None:
-            elementwise = "it is used elementwise, not in a product or look-up"
-            raise Declined((sum(n > 1 for n in shape) > 1 and value.why) or elementwise)
+            # A bias inherits whatever reason its layer's cotangent has.
+            is_matrix = sum(n > 1 for n in shape) > 1
+            raise Declined((is_matrix and value.why) or "its gradient has no smaller factors")
         common = [term for term in value.terms if term.common]
         packed = _blocks([term for term in value.terms if not term.common], shape)
         reason = cost.judge(packed, math.prod(shape))
     except Declined as declined:
-        return Gradient(shape, dense=value.array), str(declined)
+        return Gradient(shape, dense=value.array), str(declined) or _MISMATCH
     return Gradient(shape, None, packed, evaluate(common, value.array) if common else None), reason

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jdp._factored.blocks import widen, working_dtype
-from jdp._gradients.lazy import Declined, Factor, Label, Settings, Term, Value, factor
+from jdp._gradients import cost
+from jdp._gradients.lazy import Declined, Factor, Label, Settings, Term, Value, axis_of, factor
 from jdp._gradients.rules.shapes import Params, terms_of
 
 
@@ -16,7 +17,7 @@ def identity(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[
     return [y._replace(terms=terms_of(x)) for x, y in zip(xs, ys, strict=True)]
 
 
-def add(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
+def add(_: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
     if all(x.terms is None for x in xs):
         raise Declined
     xs = [x for x in xs if x.terms != ()]
@@ -24,7 +25,12 @@ def add(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value
         raise Declined
     if len(xs) == 1 and xs[0].terms is None:
         raise Declined
-    return [ys[0]._replace(terms=tuple(term for x in xs for term in x.as_terms()))]
+    terms = tuple(term for x in xs for term in x.as_terms())
+    # One whole array may be a loop's accumulator. With two, the sum is dense for good.
+    whole = [t for t in terms if t.is_plain and not t.common and t.shape == ys[0].array.shape]
+    if len(whole) > 1 and not settings.grouping:
+        raise Declined("several of its uses give dense gradients")
+    return [ys[0]._replace(terms=terms)]
 
 
 def _change(term: Term, place: int, new: Factor) -> Term:
@@ -51,6 +57,13 @@ def negate(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Va
     return [ys[0]._replace(terms=tuple(map(negated, terms_of(xs[0]))))]
 
 
+def subtract(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
+    if not any(x.terms for x in xs):
+        raise Declined
+    right = xs[1]._replace(terms=xs[1].as_terms())
+    return add(params, [xs[0], *negate(params, [right], [right], settings)], ys, settings)
+
+
 def _scale(x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any]) -> list[Value]:
     """Scales by an array that varies only along the axes of one factor."""
     if jnp.shape(x.array) != y.array.shape:
@@ -74,7 +87,24 @@ def _scale(x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any]) 
     return [y._replace(terms=tuple(map(scaled, terms_of(x))))]
 
 
+def _outer(xs: list[Value], y: Value) -> list[Value]:
+    """A product that broadcasts both operands, as in `jnp.outer`."""
+    labels = [Label(size) for size in y.array.shape]
+
+    def own(x: Value) -> Factor:
+        spanned = [label for label, n in zip(labels, x.array.shape, strict=True) if n > 1]
+        return factor(x.array.reshape([label.size for label in spanned]), spanned)
+
+    axes, exact = tuple(map(axis_of, labels)), jax.lax.Precision.HIGHEST
+    term = Term(tuple(map(own, xs)), axes, (0,) * len(axes), precision=exact)
+    if y.common or not cost.worth_tracking(term.entries, y.array.size):
+        raise Declined
+    return [y._replace(terms=(term,))]
+
+
 def multiply(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
+    if all(jnp.size(x.array) < jnp.size(ys[0].array) for x in xs):
+        return _outer(xs, ys[0])
     x, by = sorted(xs, key=lambda v: (not v.terms, -jnp.size(v.array)))
     if not x.terms:  # Zeros times a NaN are not zeros.
         raise Declined

@@ -1,4 +1,4 @@
-"""Rules for primitives that hold a program of their own: `jit`, `remat` and `scan`.
+"""Rules for primitives that hold a program of their own: `jit`, `remat`, `scan` and the like.
 
 These get the interpreter as an argument, and evaluate the equation themselves.
 """
@@ -12,15 +12,34 @@ from jax import lax
 from jax.extend import core
 from jax.extend.core import primitives
 
+from jdp._factored.blocks import widen
 from jdp._gradients import compat, pack
-from jdp._gradients.lazy import Factor, Label, Settings, Term, Terms, Value, axis_of
+from jdp._gradients.lazy import Factor, Label, Settings, Term, Terms, Value, axis_of, extent
 
 Interpret = Callable[[Any, Sequence[Value], Settings], list[Value]]
+
+# Up to this many positions a step, a dense accumulator's time goes into reading and writing it.
+_THIN = 8
 
 
 def call(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
     (jaxpr,) = (eqn.params[name] for name in ("jaxpr", "call_jaxpr") if name in eqn.params)
     return run(jaxpr, xs, settings)
+
+
+def custom(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
+    """A function with its own derivative, which a backward rule may call for its products."""
+    arrays = compat.bind(eqn, [x.array for x in xs])
+    if eqn.effects:
+        return list(map(Value, arrays))
+    ys = call(eqn, xs, settings, run)
+    common = all(x.common for x in xs)
+    return [Value(array, y.terms, common, y.why) for array, y in zip(arrays, ys, strict=True)]
+
+
+def _is_whole(x: Value) -> bool:
+    """Whether reading a value's array costs no more than reading its terms."""
+    return x.terms is None or any(term.is_plain and not term.common for term in x.terms)
 
 
 def remat(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
@@ -31,7 +50,7 @@ def remat(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpre
         held = [
             i
             for i, var in enumerate(eqn.invars)
-            if wanted[i] and xs[i].terms is None and isinstance(var.aval, jax.core.ShapedArray)
+            if wanted[i] and _is_whole(xs[i]) and isinstance(var.aval, jax.core.ShapedArray)
         ]
         arrays = dict(zip(held, lax.optimization_barrier([xs[i].array for i in held]), strict=True))
         xs = [x._replace(array=arrays.get(i, x.array)) for i, x in enumerate(xs)]
@@ -56,6 +75,15 @@ class _Loop(NamedTuple):
     constants: list[Value]
     settings: Settings
     run: Interpret
+
+    def merges(self, place: int, added: Terms) -> bool:
+        """Whether a carry is better computed after the loop, by one product over all steps."""
+        thin = sum(extent(term.positions) for term in added) <= _THIN
+        return (
+            (thin or self.settings.grouping)
+            and all(term.is_outer for term in added)
+            and compat.feeds_only_itself(self.params["jaxpr"], place, len(self.constants))
+        )
 
     def __call__(self, initial: list[Value], xs: list[Value], length: int) -> list[Value]:
         """Scans, with each factor of a carry's increments or of an output as a further output."""
@@ -85,27 +113,40 @@ class _Loop(NamedTuple):
         whole = seen["ready"] | dict(zip(seen["fresh"], stacked, strict=True))
         steps = Label(length)
 
+        fixed = {id(constant.array) for constant in self.constants}
+
         def stack(term: Term) -> Term:
             factors = (Factor(whole[id(f.array)], (steps, *f.labels), f.hot) for f in term.factors)
-            return term.replace(factors=tuple(factors), common=False)
+            return term.replace(factors=tuple(factors))
 
-        results = []
-        for i, array in enumerate([*carry, *outputs]):
-            terms, why = seen["terms"][i], seen["ys"][i].why
-            if terms is None:
-                if seen["ys"][i].terms:
-                    why = "a loop does more to its gradient than add products to it"
-            elif i < len(initial):
-                terms = initial[i].as_terms() + tuple(map(stack, terms))
-            else:
+        def add_up(term: Term) -> Term:
+            """The sum over steps, which is taken at once if only one factor changes."""
+            changing = [f for f in term.factors if id(f.array) not in fixed]
+            if len(changing) != 1 or changing[0].hot:
+                return stack(term)
+            total = changing[0]._replace(array=widen(whole[id(changing[0].array)]).sum(0))
+            factors = (total if f is changing[0] else f for f in term.factors)
+            return term.replace(factors=tuple(factors))
+
+        def final(place: int, array: Any, y: Value, added: Terms | None) -> Value:
+            if added is None:
+                why = "a loop does more to its gradient than add products to it"
+                return Value(array, why=why if y.terms else y.why)
+            terms = initial[place].as_terms() + tuple(map(add_up, added))
+            if added and self.merges(place, added):
+                return Value(pack.evaluate(terms, array), terms)
+            return Value(array, None if self.settings.grouping else terms)
+
+        def output(array: Any, y: Value, terms: Terms | None) -> Value:
+            if terms is not None:
                 terms = tuple(
                     stack(t).replace(axes=(axis_of(steps), *t.axes), start=(0, *t.start))
                     for t in terms
                 )
-            if terms and self.settings.grouping:
-                array = pack.evaluate(terms, array)
-            results.append(Value(array, terms, why=why))
-        return results
+            return Value(array, terms, y.common, y.why)
+
+        results = zip([*carry, *outputs], seen["ys"], seen["terms"], strict=True)
+        return [final(i, *r) if i < len(carry) else output(*r) for i, r in enumerate(results)]
 
 
 def _in_groups(loop: _Loop, initial: list[Value], xs: list[Value], size: int) -> list[Value]:
@@ -133,14 +174,15 @@ def _in_groups(loop: _Loop, initial: list[Value], xs: list[Value], size: int) ->
 def scan(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
     length, size = eqn.params["length"], settings.group_size
     common = all(x.common for x in xs) and not settings.grouping
+    constants, carried = compat.scan_counts(eqn.params)
+    initial, sliced = xs[constants : constants + carried], xs[constants + carried :]
     if length == 0 or common or (eqn.effects and size):
         arrays = compat.bind(eqn, [x.array for x in xs])
-        return [Value(array, common=common and not eqn.effects) for array in arrays]
-    constants, carried = compat.scan_counts(eqn.params)
+        results = [Value(array, common=common and not eqn.effects) for array in arrays]
+        return results if length else initial + results[carried:]
     # Terms from outside would be stacked once for each step.
     outside = [x._replace(terms=None) if x.terms else x for x in xs[:constants]]
     loop = _Loop(eqn.params, outside, settings, run)
-    initial, sliced = xs[constants : constants + carried], xs[constants + carried :]
     results = loop(initial, sliced, length)
     if size is None or not any(result.terms for result in results):
         return results
@@ -152,6 +194,8 @@ def scan(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret
 RULES = {
     primitives.jit_p: call,
     primitives.closed_call_p: call,
+    primitives.custom_jvp_call_p: custom,
+    primitives.custom_vjp_call_p: custom,
     primitives.remat_p: remat,
     primitives.scan_p: scan,
 }

@@ -22,7 +22,7 @@ def _clamp(index: Any, last: int) -> tuple[Any, Any]:
 
 
 def _source(updates: Value, placed: Sequence[int]) -> Terms:
-    """The updates as terms. Their own terms are kept if they are whole matrices, such as experts."""
+    """The updates as terms. They keep their own if they are whole matrices, such as experts."""
     if updates.terms:
         try:
             terms = tuple(windows.fill(term, updates.array.shape) for term in updates.terms)
@@ -43,7 +43,7 @@ def _source(updates: Value, placed: Sequence[int]) -> Terms:
 def dynamic_update_slice(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
     operand, updates, *starts = xs
     shape = ys[0].array.shape
-    if operand.terms != () or updates.array.size == 0:
+    if operand.terms != () or jnp.size(updates.array) == 0:
         raise Declined
     partial = [axis for axis, size in enumerate(shape) if updates.array.shape[axis] < size]
     terms = _source(updates, partial)
@@ -56,7 +56,7 @@ def dynamic_update_slice(_: Params, xs: list[Value], ys: list[Value], __: Settin
 def scatter_add(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
     operand, indices, updates = xs
     before, shape, numbers = terms_of(operand), ys[0].array.shape, params["dimension_numbers"]
-    if updates.array.size == 0:
+    if jnp.size(updates.array) == 0:
         return [ys[0]._replace(terms=before)]
     mode = lax.GatherScatterMode
     if params["mode"] not in (mode.CLIP, mode.FILL_OR_DROP, mode.PROMISE_IN_BOUNDS):
@@ -66,7 +66,7 @@ def scatter_add(params: Params, xs: list[Value], ys: list[Value], _: Settings) -
     absent = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     present = [axis for axis in range(len(shape)) if axis not in absent]
     window = dict(zip(present, numbers.update_window_dims, strict=True))
-    looped = [axis for axis in range(updates.array.ndim) if axis not in window.values()]
+    looped = [axis for axis in range(jnp.ndim(updates.array)) if axis not in window.values()]
     batched = zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
     whole = {axis: looped[place] for axis, place in batched}
     sizes = [updates.array.shape[window[a]] if a in window else 1 for a in range(len(shape))]
@@ -95,7 +95,9 @@ def scatter_add(params: Params, xs: list[Value], ys: list[Value], _: Settings) -
             labels, hot = [*loop, *offsets], Label(shape[axis])
             factors.append(factor(rows.reshape([label.size for label in labels]), labels, hot))
             axes[axis] = axis_of(hot)
-        return Term(tuple(factors), tuple(axes), (0,) * len(axes), precision=term.precision)
+        return term.replace(
+            factors=tuple(factors), axes=tuple(axes), start=(0,) * len(axes), common=False
+        )
 
     sources = _source(updates, [*looped, *(window[axis] for axis in partial if axis in window)])
     return [ys[0]._replace(terms=before + tuple(map(place, sources)))]

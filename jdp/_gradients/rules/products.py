@@ -35,7 +35,7 @@ def _attach(term: Term, other: Any, dimensions: Any, is_left: bool, precision: A
     other_free = [axis for i, axis in enumerate(other_axes) if i not in paired]
     axes = [term.axes[i] for i in batch] + (free + other_free if is_left else other_free + free)
     factors = (*term.factors, Factor(array, tuple(labels)))
-    return Term(factors, tuple(axes), (0,) * len(axes), precision=precision)
+    return Term(factors, tuple(axes), (0,) * len(axes), precision=precision, source=term.source)
 
 
 def _absorb(term: Term, summed: Sequence[Label]) -> Term:
@@ -106,6 +106,8 @@ def dot_general(
             if absorbed and math.prod(xs[side].array.shape) > size:
                 y = y._replace(array=pack.evaluate(terms, y.array))
     if not cost.worth_tracking(entries, size):
+        if not any(x.terms for x in xs) and any(x.common for x in xs):
+            return [y]  # An activation or its cotangent, which needs no reason to be dense.
         positions = sum(extent(term.positions) for term in terms)
         return [y._replace(why=cost.too_large(positions, entries, size))]
     return [y._replace(terms=tuple(terms))]

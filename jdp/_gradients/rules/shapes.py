@@ -103,8 +103,10 @@ def unstack(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> li
 
 def pad(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
     x, filler = xs
-    if filler.terms != () or jnp.size(x.array) == 0:
+    if filler.terms != ():
         raise Declined
+    if jnp.size(x.array) == 0:
+        return [ys[0]._replace(terms=())]
     shape, terms = ys[0].array.shape, x.as_terms()
     padded = [axis for axis, widths in enumerate(params["padding_config"]) if any(widths)]
     for axis in padded:

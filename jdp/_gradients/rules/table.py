@@ -26,6 +26,7 @@ RULES = _Table(
         lax.dynamic_update_slice_p: lookups.dynamic_update_slice,
         primitives.add_jaxvals_p: arithmetic.add,
         lax.add_p: arithmetic.add,
+        lax.sub_p: arithmetic.subtract,
         lax.neg_p: arithmetic.negate,
         lax.mul_p: arithmetic.multiply,
         lax.div_p: arithmetic.divide,

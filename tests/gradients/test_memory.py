@@ -1,0 +1,65 @@
+"""Temporary memory, as the compiler plans it. Nothing here is run."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from gradients.checks import private_step, temporary_bytes
+from jax import lax
+
+BATCH, D = 64, 512
+BATCH_OF_WEIGHTS = 4 * BATCH * D * D
+
+
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+@pytest.mark.parametrize("merged", [True, False])
+def test_lora_never_holds_a_gradient_of_the_frozen_weight(merged):
+    def step(frozen, params, batch):
+        def loss(params, x):
+            down, up = params
+            return jnp.sin(
+                x @ (frozen + 2 * down @ up) if merged else x @ frozen + x @ down @ up
+            ).sum()
+
+        return private_step(loss)(params, batch)
+
+    arguments = shaped(D, D), (shaped(D, 4), shaped(4, D)), shaped(BATCH, 8, D)
+    assert temporary_bytes(step, *arguments) < BATCH_OF_WEIGHTS / 8
+
+
+def test_weight_decay_is_held_once_for_the_batch():
+    def loss(w, x):
+        states = lax.scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, x[0], x)[1]
+        return states.sum() + 1e-3 * jnp.sum(w**2)
+
+    used = temporary_bytes(private_step(loss), shaped(D, D), shaped(BATCH, 4, D))
+    assert used < BATCH_OF_WEIGHTS / 4
+
+
+def test_remat_still_saves_memory():
+    def used(wrap):
+        def layer(h, w):
+            h = h @ w
+            return h + jax.nn.softmax(h @ h.T) @ h, None
+
+        def loss(stack, x):
+            return jnp.sin(lax.scan(wrap(layer), x, stack)[0]).sum()
+
+        return temporary_bytes(private_step(loss), shaped(16, 8, 8), shaped(4, 256, 8))
+
+    assert used(jax.checkpoint) < used(lambda f: f) / 3
+
+
+def test_remat_keeps_its_barrier_behind_a_low_rank_cotangent():
+    def loss(params, x):
+        for w in params[:2]:
+            x = x + jax.checkpoint(lambda x, w: jnp.tanh(x @ w))(x, w)
+        return jnp.sin(x @ params[2]).sum()
+
+    params = shaped(32, 32), shaped(32, 32), shaped(32, 1)
+    text = jax.jit(private_step(loss)).lower(params, shaped(3, 8, 32)).as_text()
+    barriers = [line for line in text.splitlines() if "optimization_barrier" in line]
+    # Only a cotangent beside the input stops the first layer from being recomputed early.
+    assert any(line.count("3x8x32x") == 2 and "<32x32x" in line for line in barriers)
