@@ -27,6 +27,14 @@ def explicit_mesh(tree: Any) -> Any:
     return next((sharding.mesh for sharding in shardings if sharding is not None), None)
 
 
+def has_automatic_axes(tree: Any) -> bool:
+    """Whether the compiler may split arrays like those of `tree` without their types saying so."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
+    explicit = explicit_mesh(tree)
+    meshes = [jax.sharding.get_abstract_mesh(), *meshes] if explicit is None else [explicit]
+    return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
+
+
 def spec(array: Any) -> PartitionSpec:
     """How an array's type says it is split over explicit axes."""
     sharding = explicit_sharding(array)

@@ -76,7 +76,7 @@ def load(source: Source, ids: np.ndarray, origin: Origin, sharding: NamedShardin
     sharding = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1]))
     indices = sharding.addressable_devices_indices_map((rows,)).values()
     shares = {}
-    for low, high, _ in {index.indices(rows) for (index,) in indices}:
+    for low, high, _ in sorted({index.indices(rows) for (index,) in indices}):
         share = jax.tree.map(lambda x, part=slice(low, high): x[part], marks)
         shares[low] = Batch(_read(source, ids[low:high], high - low), *share)
 

@@ -74,12 +74,14 @@ class _Mechanism:
         specs = [node._slot.spec for node in nodes]
         history = state.history and tuple(PartitionSpec(None, *spec) for spec in specs)
         state_specs = jax.tree.map(lambda _: PartitionSpec(), state)._replace(history=history)
-        release = functools.partial(self._release, structure, axes)
+        # Only explicit axes say which leaves are split alike.
+        layouts = list(range(len(nodes))) if mesh.has_automatic_axes(nodes) else specs
+        release = functools.partial(self._release, structure, axes, layouts)
         leaves, state = mesh.automatically(release, (specs, state_specs), nodes, state)
         return structure.unflatten(leaves), state
 
     def _release(
-        self, structure: Any, axes: tuple[Any, ...], nodes: list[Any], state: PrivatizeState
+        self, structure: Any, axes: Any, layouts: list[Any], nodes: list[Any], state: PrivatizeState
     ) -> tuple[list[jax.Array], PrivatizeState]:
         is_adaptive = isinstance(self.rule, clipping.Adaptive)
         first = nodes[0]
@@ -104,13 +106,15 @@ class _Mechanism:
 
         after = state._replace(
             steps=state.steps + 1,
+            # A plan does not vouch for a run in which plain `privatize` took a step.
+            plan=jnp.zeros_like(state.plan) if self.plan is None else state.plan,
             rule=jnp.full_like(state.rule, RULES.index(type(self.rule))),
             views=jnp.full_like(state.views, first._slot.views),
         )
         if self.noise_multiplier:
             key = streams.derive(state.key, streams.Stream.NOISE, state.steps, nonce)
             like = [*sums, votes] if is_adaptive else sums
-            draws = noise.standard_normal(key, like, self.noise_multiplier)
+            draws = noise.standard_normal(key, like, self.noise_multiplier, [*layouts, None])
             if is_adaptive:
                 votes = votes + self.count_noise * draws.pop()
             if state.history is not None:

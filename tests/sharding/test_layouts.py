@@ -60,10 +60,10 @@ def assert_split_alike(actual, expected):
 
 
 def noise_shapes(program):
-    """The shapes in which one device computes noise, known by the logarithm of Box–Muller."""
+    """The shapes in which one device computes matrices' noise, known by its logarithm."""
     lines = [line for line in program.as_text().splitlines() if " log(" in line and "_draw" in line]
-    assert lines
-    return [layouts.shapes_in(line.split(" log(")[0])[0] for line in lines]
+    shapes = [layouts.shapes_in(line.split(" log(")[0])[0] for line in lines]
+    return [shape for shape in shapes if len(shape) > 2]
 
 
 QUICK = [
@@ -81,7 +81,7 @@ def test_a_step_matches_one_device_and_splits_its_noise(model, kind, layout):
     after = program(params, batch)
     assert_like_one_device(model, after)
     assert_split_alike(after, params)
-    shards = {leaf.addressable_data(0).shape for leaf in params.values()}
+    shards = {leaf.addressable_data(0).shape for leaf in params.values() if leaf.ndim > 1}
     assert {shape[1:] for shape in noise_shapes(program)} == shards
 
 
