@@ -32,7 +32,7 @@ def inspect(origin: Origin, key: Any, step: Any, axes: Any) -> tuple[jax.Array, 
     if axes:
         stamp = jax.lax.pmax(stamp, axes)
     is_padding = (origin.stamp == 0).all(1) & ~origin.sampled
-    strays = ~((origin.stamp == stamp).all(1) | is_padding)
+    strays = ~((origin.stamp == stamp[None]).all(1) | is_padding)
     columns = [strays.astype(jnp.uint32), origin.sampled.astype(jnp.uint32), origin.ids[:, 0]]
     totals = jnp.stack(columns, axis=1).sum(0, dtype=jnp.uint32)
     if axes:

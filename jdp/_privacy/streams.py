@@ -2,9 +2,10 @@
 
 import enum
 import hashlib
+import itertools
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -88,6 +89,16 @@ def agreed(words: int) -> np.ndarray:
     return np.asarray(multihost_utils.broadcast_one_to_all(_urandom(words)), np.uint32)
 
 
+def _key_source() -> Callable[[Any], np.ndarray]:
+    """A host function that gives a new key on each call, and the same keys in every process."""
+    if jax.process_count() == 1:
+        return lambda _: _urandom(4)
+    # A callback cannot communicate, and under a jit on local devices each process runs its own.
+    with jax.core.eval_context():
+        seed, calls = agreed(4), itertools.count()
+    return lambda _: key_from(seed.tobytes() + next(calls).to_bytes(8, "little"))
+
+
 def fresh_key(params: Any) -> Any:
     """A key from the operating system, new on each call even when the call is compiled."""
     traced = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.core.Tracer)]
@@ -97,4 +108,4 @@ def fresh_key(params: Any) -> Any:
     # Depending on the parameters gives each member of a vmapped ensemble its own key.
     for leaf in traced:
         operand = operand + jnp.any(jax.lax.stop_gradient(leaf) != 0).astype(operand.dtype)
-    return io_callback(lambda _: _urandom(4), jax.ShapeDtypeStruct((4,), np.uint32), operand)
+    return io_callback(_key_source(), jax.ShapeDtypeStruct((4,), np.uint32), operand)

@@ -166,7 +166,7 @@ def audit(
     norms = _leaf_norms(clipping.as_rule(clip))
     weights = jax.tree.leaves(norms)
 
-    def loss(params: Any, number: jax.Array, key: jax.Array) -> jax.Array:
+    def loss(params: Any, number: jax.Array, key: jax.Array) -> Any:
         pairs = zip(weights, jax.tree.leaves(params), strict=True)
         strength = _STRENGTH * (jax.random.uniform(key, minval=1, maxval=2) if views > 1 else 1)
         return strength * sum(weight * leaf[number] for weight, leaf in pairs)
