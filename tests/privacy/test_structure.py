@@ -1,0 +1,67 @@
+"""What importing jdp does, which way its imports point, and the tests that its docs name."""
+
+import ast
+import pathlib
+import re
+import subprocess
+import sys
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+BELOW_TRAINING = {"_privacy", "_gradients", "_factored", "_ops", "_checks"}
+MAY_IMPORT = {
+    "_training": BELOW_TRAINING,
+    "_privacy": {"_factored", "_checks"},
+    "_gradients": {"_factored", "_ops", "_checks"},
+    "_factored": {"_ops", "_checks"},
+    "_ops": {"_checks"},
+    "_checks": set(),
+}
+
+IMPORT = """
+import sys
+import jax
+
+before = dict(jax.config.values)
+import jdp
+
+changed = {name for name, value in before.items() if jax.config.values[name] != value}
+assert not changed, changed
+heavy = {"flax", "equinox", "orbax", "dp_accounting", "torch"} & set(sys.modules)
+assert not heavy, heavy
+jax.config.update("jax_num_cpu_devices", 3)  # This raises once a backend has started.
+assert len(jax.devices("cpu")) == 3
+"""
+
+
+def test_importing_changes_nothing():
+    done = subprocess.run([sys.executable, "-c", IMPORT], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_down():
+    for path in (ROOT / "jdp").rglob("*.py"):
+        layer = path.relative_to(ROOT / "jdp").parts[0].removesuffix(".py")
+        if layer.startswith("_") and layer != "__init__":
+            used = {f"{name}.".split(".")[1] for name in imports(path) if re.match(r"jdp\b", name)}
+            assert used <= MAY_IMPORT[layer] | {layer}, path
+
+
+def test_every_test_that_the_docs_name_exists():
+    named = {
+        match
+        for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+        for match in re.findall(r"(tests/[\w/]+\.py)::(\w+)", page.read_text(encoding="utf-8"))
+    }
+    assert named
+    for path, name in named:
+        assert f"def {name}(" in (ROOT / path).read_text(encoding="utf-8"), f"{path}::{name}"
