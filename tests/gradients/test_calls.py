@@ -44,7 +44,7 @@ def test_under_vmap_over_parameters():
     np.testing.assert_allclose(got, wanted, rtol=1e-5)
 
 
-@pytest.mark.parametrize("read", ["dense", "norms"])
+@pytest.mark.parametrize("read", ["dense", pytest.param("norms", marks=pytest.mark.slow)])
 def test_under_grad(read):
     def penalty(params):
         grads = jdp.per_example_grad(loss)(params, BATCH)
@@ -108,13 +108,15 @@ def test_an_effect_in_a_loop_happens_once_a_step(grouped):
 
 @pytest.mark.parametrize("transform", [jdp.per_example_grad, jdp.grouped_grad])
 def test_a_stencil_does_not_multiply_terms(transform):
-    def smoothed(w, x):
+    def smoothed(w, x, steps=5):
         h = x.reshape(-1) @ w
-        for _ in range(40):  # 2⁴⁰ paths.
+        for _ in range(steps):  # Each doubles the number of paths.
             h = (h + jnp.pad(h, (1, 0))[:-1]) / 2
         return jnp.sin(h).sum()
 
     w, x = floats(0, 5, 60), floats(1, 1, 5)
+    long = jax.make_jaxpr(transform(lambda w, x: smoothed(w, x, 40)))(w, x)
+    assert len(long.eqns) < 40 * 20
     got = quick(transform(smoothed))(w, x)
     got = got if transform is jdp.grouped_grad else jdp.to_dense(got)[0]
     reference.assert_close(got, quick(jax.grad(smoothed))(w, x))

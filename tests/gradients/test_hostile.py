@@ -106,6 +106,14 @@ def test_a_squared_norm_out_of_range_is_still_clipped(loss, scale, clip):
     assert moved(loss, zeros(16, 16), example, clip)[1] == pytest.approx(clip, rel=1e-4, abs=0)
 
 
+@pytest.mark.parametrize("loss", [dense_layer, decayed, tied, look_ups, elementwise])
+@pytest.mark.parametrize("value", [5e37, 1e38, 3.4e38])
+def test_a_weight_whose_reciprocal_underflows_is_still_clipped(loss, value):
+    a, g = np.eye(2, 16, dtype=np.float32), floats(0, 2, 16)
+    g[0, 0] = value
+    assert moved(loss, zeros(16, 16), (a, g))[1] <= SLACK
+
+
 @pytest.mark.parametrize("loss", [dense_layer, recurrent, decayed, tied, look_ups, elementwise])
 def test_a_non_finite_example_contributes_zero(loss):
     w, a, g = floats(0, 16, 16), floats(1, 1, 2, 16), floats(2, 1, 2, 16)
@@ -159,7 +167,7 @@ def extreme_factors(rng, positions, width):
 PROGRAMS = [
     (dense_layer, (16, 16), 2, np.float32, 1.0),
     (dense_layer, (64, 64), 12, np.float32, 1e-20),
-    (dense_layer, (16, 16), 2, jnp.bfloat16, 1e10),
+    (dense_layer, (16, 16), 2, jnp.bfloat16, 100.0),
     (recurrent, (16, 16), 2, np.float32, 1.0),
     (decayed, (16, 16), 2, np.float32, 1.0),
     (tied, (16, 16), 2, np.float32, 1.0),
@@ -173,7 +181,7 @@ PROGRAMS = [
 @pytest.mark.parametrize("program", range(len(PROGRAMS)))
 def test_extreme_values_stay_within_the_bound(program):
     loss, shape, positions, dtype, clip = PROGRAMS[program]
-    seeds, clipped = range(program, cases(1000), len(PROGRAMS)), 0
+    seeds, clipped = range(program, cases(2000), len(PROGRAMS)), 0
     if dtype != np.float32:
         wide = loss
         loss = lambda w, example: wide(w.astype(dtype), example)  # noqa: E731

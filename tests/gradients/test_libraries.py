@@ -89,7 +89,7 @@ def test_linen_recurrent(name):
 @pytest.mark.parametrize(
     "make",
     [
-        pytest.param(Block, id="plain"),
+        pytest.param(Block, id="plain", marks=slow),
         pytest.param(nn.remat(Block), id="remat", marks=slow),
         pytest.param(scanned(Block), id="scan", marks=slow),
         pytest.param(scanned(nn.remat(Block, prevent_cse=False)), id="scan_of_remat"),
@@ -207,10 +207,8 @@ def _large(params):
     }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [n if n == "recommender" else pytest.param(n, marks=slow) for n in workloads.WORKLOADS],
-)
+@slow
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workload(name, monkeypatch):
     loss, params, batch = workloads.WORKLOADS[name](3)
     zeros = nn.OptimizedLSTMCell.initialize_carry

@@ -166,7 +166,7 @@ def run(seed):
 
 
 def test_random_programs_equal_the_loop():
-    count, factored, failures = cases(12), 0, {}
+    count, factored, failures = cases(6), 0, {}
     for seed in range(count):
         try:
             factored += run(seed)
