@@ -39,7 +39,8 @@ _GUARD = jax.extend.random.define_prng_impl(
 
 
 def guard(*shape: int) -> jax.Array:
-    return jax.random.wrap_key_data(np.zeros((*shape, 1), np.uint32), impl=_GUARD)
+    zeros: Any = np.zeros((*shape, 1), np.uint32)
+    return jax.random.wrap_key_data(zeros, impl=_GUARD)
 
 
 class Slot(NamedTuple):

@@ -55,7 +55,7 @@ def threefry(key: Any, counter: Sequence[Any]) -> tuple[Any, ...]:
 def derive(key: Any, stream: Stream, step: Any = 0, nonce: Any = (0, 0)) -> Any:
     """The 128-bit key of one stream at one step."""
     if isinstance(key, np.ndarray):
-        return np.array(threefry(key, np.array([stream, step, *nonce], np.uint32)))
+        return np.array(threefry(key, list(np.array([stream, step, *nonce], np.uint32))))
     # Four lanes that each keep one word compile to one kernel. Stacked scalars take dozens.
     lanes = jnp.arange(4, dtype=jnp.int32)
     words = [jnp.asarray(word).astype(jnp.uint32) for word in (int(stream), step, *nonce)]
