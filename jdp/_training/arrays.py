@@ -48,4 +48,4 @@ def read(path: Path, like: Any) -> Any:
         named[name] = (
             jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key else new
         )
-    return jax.tree.structure(like).unflatten(named.values())
+    return jax.tree.unflatten(jax.tree.structure(like), named.values())

@@ -64,7 +64,7 @@ def _probe(optimizer: optax.GradientTransformation, params: Any, steps: int) -> 
             value = ((step % 17 * 5 + index * 3) % 17).astype(jnp.float32) - 5.7
             return value * (1 + step // 3 % 5).astype(jnp.float32) * scale / 16
 
-        return structure.unflatten(map(one, shapes))
+        return jax.tree.unflatten(structure, map(one, shapes))
 
     def run(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
         stand_in = pattern(jnp.int32(1), scales[1])
@@ -86,7 +86,7 @@ def _probe(optimizer: optax.GradientTransformation, params: Any, steps: int) -> 
 
     try:
         with jax.set_mesh(None), jax.default_matmul_precision("highest"):
-            by_step, by_leaf = jax.jit(lambda s: jax.lax.map(run, s))(np.float32(_SCALES))
+            by_step, by_leaf = jax.jit(lambda s: jax.lax.map(run, s))(np.array(_SCALES, "f4"))
     except Exception:  # Whatever the user's code raises: the real shapes were traced already.
         return None
     starts = {steps * i // _PERIODS for i in range(_PERIODS)}

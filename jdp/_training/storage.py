@@ -17,7 +17,7 @@ FORMAT = 1
 
 _MANIFEST, _LOCK, _SEEN = "jdp-checkpoint.json", "jdp-lock", "jdp-seen-"
 _STEP = re.compile(r"jdp-step-\d+")
-_EMPTY = {"format": FORMAT, "step": 0, "uncounted": 0, "run": None, "files": {}}
+_EMPTY: dict[str, Any] = {"format": FORMAT, "step": 0, "uncounted": 0, "run": None, "files": {}}
 
 
 def _open_private(path: Path) -> int:
