@@ -57,9 +57,7 @@ def on_one_device(model, variant):
 
 @pytest.mark.parametrize(
     "variant, kind, layout, is_set",
-    cases(
-        [("bands", "explicit", "fsdp", False)], VARIANTS, KINDS, ("fsdp", "tensor"), (False, True)
-    ),
+    cases([], VARIANTS, KINDS, ("fsdp", "tensor"), (False, True)),
 )
 def test_a_loop_matches_one_device(variant, kind, layout, is_set):
     loss, params, data, plan, clip = setup("mlp", variant)
