@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import lax
-from jax.extend.core import primitives
+from jax.extend.core import Primitive, primitives
 
 from jdp._gradients.lazy import Settings, Value
 from jdp._gradients.rules import arithmetic, convolution, lookups, products, shapes
@@ -14,7 +13,7 @@ Rule = Callable[[dict[str, Any], list[Value], list[Value], Settings], list[Value
 
 
 class _Table(dict[Any, Rule]):
-    def find(self, primitive: jax.extend.core.Primitive) -> Rule | None:
+    def find(self, primitive: Primitive) -> Rule | None:
         return self.get(primitive) or self.get(primitive.name)
 
 
