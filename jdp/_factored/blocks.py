@@ -20,6 +20,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jdp._factored.patches import Patches
+
 Term = tuple[jax.Array, ...]
 
 STACK = -1
@@ -47,6 +49,16 @@ class Block:
     layout: Layout = dataclasses.field(metadata={"static": True})
     distinct: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether positions are known to be orthogonal, so that the norm has no cross terms."""
+    patches: Patches | None = dataclasses.field(default=None, metadata={"static": True})
+    """Set if the block is a convolution's one term, with its input in place of its patches."""
+
+    def in_full(self) -> "Block":
+        """The block with its patches cut."""
+        if self.patches is None:
+            return self
+        factors = list(self.terms[0])
+        factors[self.patches.place] = self.patches.cut(factors[self.patches.place])[:, None]
+        return Block((tuple(factors),), self.layout)
 
 
 @jax.tree_util.register_dataclass
@@ -60,6 +72,11 @@ class Gradient:
     """Their windows do not overlap."""
     common: Any = None
     """A part that is the same for every example, such as weight decay. It has no example axis."""
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether each example's whole gradient is built, now or when it is measured."""
+        return self.dense is not None or any(b.patches and b.patches.dense for b in self.blocks)
 
 
 def is_index(factor: jax.Array) -> bool:
@@ -162,7 +179,7 @@ def expand(gradient: Gradient, examples: int, dtype: Any) -> jax.Array:
             total = total + gradient.common.astype(total.dtype)
         return total.astype(dtype)
 
-    return jax.vmap(one, axis_size=examples)(gradient.blocks)
+    return jax.vmap(one, axis_size=examples)(tuple(b.in_full() for b in gradient.blocks))
 
 
 def working_dtype(*dtypes: Any) -> Any:

@@ -24,13 +24,33 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdp._factored.blocks import STACK, Block, Gradient, Layout, Term, assemble, is_index, term_sum
-
-# GPUs and TPUs multiply float32 at reduced precision unless told otherwise.
-_PRECISION = lax.Precision.HIGHEST
+from jdp._factored import rounding
+from jdp._factored.blocks import (
+    STACK,
+    Block,
+    Gradient,
+    Layout,
+    Term,
+    assemble,
+    expand,
+    is_index,
+    term_sum,
+)
+from jdp._factored.patches import Patches
 
 # A squared norm may fall this far short of its upper bound, so that ordinary norms stay exact.
-_TOLERANCE = 1.001
+_TOLERANCE = 1.0015
+
+# No norm counts as less than this share of the sum of its positions' norms. The weighted sum
+# rounds in proportion to that sum, and its error must stay far below the norm.
+_LEAST_SHARE_IN_ROUNDINGS = 128
+
+# Patches are scaled by their whole image, so theirs are the only lengths that can be near zero.
+# This floor outweighs whatever their squares lose to underflow.
+_LEAST_SQUARE = 1e-18
+
+# On a CPU, patches are cut for a few examples at a time, so that they stay in the cache.
+_CACHED_ENTRIES = 2**20
 
 
 class _Scaled(NamedTuple):
@@ -46,6 +66,15 @@ class _ScaledBlock:
     terms: tuple[_Scaled, ...]
     layout: Layout = dataclasses.field(metadata={"static": True})
     orthogonal: bool = dataclasses.field(metadata={"static": True})
+    patches: Patches | None = dataclasses.field(metadata={"static": True})
+
+    def in_full(self) -> "_ScaledBlock":
+        if self.patches is None:
+            return self
+        ((units, weight),), place = self.terms, self.patches.place
+        cut = self.patches.cut(units[place])
+        units = (*units[:place], cut.reshape(*weight.shape, cut.shape[-1]), *units[place + 1 :])
+        return _ScaledBlock((_Scaled(units, weight),), self.layout, self.orthogonal, None)
 
 
 @jax.tree_util.register_dataclass
@@ -54,7 +83,7 @@ class Measured:
     """Each example's norm, and the parts of a `Gradient` as that norm was taken from them."""
 
     norms: jax.Array
-    """At most 0.05% under the truth, and non-finite where an entry is."""
+    """At most 0.075% under the truth, and non-finite where an entry is."""
     dense: _Scaled | None
     blocks: list[_ScaledBlock]
     common: _Scaled | None
@@ -75,7 +104,7 @@ def _normalise(array: jax.Array, first_axis: int) -> tuple[jax.Array, jax.Array]
 
 
 def _unit_length(unit: jax.Array, first_axis: int) -> jax.Array:
-    return jnp.sqrt(jnp.sum(jnp.square(unit), tuple(range(first_axis, unit.ndim))))
+    return jnp.sqrt(rounding.sum_of_squares(unit, first_axis) + _LEAST_SQUARE)
 
 
 def _per_example(array: jax.Array) -> jax.Array:
@@ -96,40 +125,37 @@ def length(array: jax.Array, first_axis: int) -> jax.Array:
 
 def _scale(block: Block, dtype: Any) -> _ScaledBlock:
     """Scales a block's factors. Axes G and T of size one go, as XLA copies arrays to move them."""
-    examples, stack, positions = block.terms[0][0].shape[:3]
-    orthogonal = block.distinct or (len(block.terms) == 1 and positions == 1)
+    examples, stack = block.terms[0][0].shape[:2]
+    counts = [max(factor.shape[2] for factor in term) for term in block.terms]
     terms = []
-    for term in block.terms:
-        lead = [examples, *[stack] * (stack > 1)]
-        lead += [] if orthogonal and positions == 1 else [term[0].shape[2]]
-        factors = [factor.reshape(*lead, *factor.shape[3:]) for factor in term]
-        pairs = [
-            (f, None) if is_index(f) else _normalise(f.astype(dtype), len(lead)) for f in factors
-        ]
-        weight = functools.reduce(operator.mul, [size for _, size in pairs if size is not None])
-        for factor in filter(is_index, factors):
-            weight = jnp.where(factor >= 0, weight, 0)
-        terms.append(_Scaled(tuple(unit for unit, _ in pairs), weight))
-    return _ScaledBlock(tuple(terms), block.layout, orthogonal)
+    for term, positions in zip(block.terms, counts, strict=True):
+        lead = [examples, *[stack] * (stack > 1), *[positions] * (counts != [1])]
+        units, weight, valid = [], jnp.ones(lead, dtype), True
+        for place, factor in enumerate(term):
+            is_image = block.patches is not None and place == block.patches.place
+            own = [examples] if is_image else lead
+            unit = factor.reshape(*own, *factor.shape[3:])
+            if is_index(unit):
+                valid &= unit >= 0
+            else:
+                unit, size = _normalise(unit.astype(dtype), len(own))
+                weight *= _column(size, weight)
+            units.append(unit)
+        terms.append(_Scaled(tuple(units), jnp.where(valid, weight, 0)))
+    return _ScaledBlock(tuple(terms), block.layout, block.distinct or counts == [1], block.patches)
 
 
-def _rounding(size: int, dtype: Any) -> float:
-    """The error allowed for an inner product of `size` entries, over the product of the norms.
-
-    This is the worst case up to 16 entries. Beyond that it grows with the square root.
-    """
-    return float(jnp.finfo(dtype).eps) / 2 * (min(size, 4 * math.sqrt(size)) + 4)
-
-
-def _gram(left: jax.Array, right: jax.Array, dtype: Any) -> jax.Array:
-    """Inner products between the positions of two factors, [..., T, S]."""
+def _gram(left: jax.Array, right: jax.Array, dtype: Any) -> tuple[jax.Array, Any]:
+    """Inner products between the positions of two factors, [..., T, S], and their errors."""
     if is_index(left) and is_index(right):
-        return (left[..., :, None] == right[..., None, :]).astype(dtype)
+        return (left[..., :, None] == right[..., None, :]).astype(dtype), 0
     if is_index(left):
-        return _gram(right, left, dtype).swapaxes(-1, -2)
+        return _gram(right, left, dtype)[0].swapaxes(-1, -2), 0
     if is_index(right):
-        return jnp.take_along_axis(left, right[..., None, :], axis=-1, mode="clip")
-    return jnp.einsum("...ti,...si->...ts", left, right, precision=_PRECISION)
+        return jnp.take_along_axis(left, right[..., None, :], axis=-1, mode="clip"), 0
+    products, error = rounding.gram(left, right)
+    rows, columns = (_unit_length(unit, unit.ndim - 1) for unit in (left, right))
+    return products, error * rows[..., :, None] * columns[..., None, :]
 
 
 def _lengths(term: _Scaled) -> jax.Array:
@@ -141,19 +167,20 @@ def _lengths(term: _Scaled) -> jax.Array:
 def _pair(left: _Scaled, right: _Scaled) -> tuple[jax.Array, jax.Array]:
     """The inner product of two terms, and a bound on its error."""
     dtype = left.weight.dtype
-    grams, slack = [], []
-    for a, b in zip(left.units, right.units, strict=True):
-        grams.append(_gram(a, b, dtype))
-        if is_index(a) or is_index(b):
-            slack.append(_rounding(4, dtype) * jnp.abs(grams[-1]))
-        else:
-            rows, columns = _unit_length(a, a.ndim - 1), _unit_length(b, b.ndim - 1)
-            slack.append(_rounding(a.shape[-1], dtype) * rows[..., :, None] * columns[..., None, :])
-    # Each Gram matrix's error, times the largest that the others can be.
-    largest = [jnp.abs(gram) + extra for gram, extra in zip(grams, slack, strict=True)]
-    wrong = sum(math.prod(largest[:k] + largest[k + 1 :], start=s) for k, s in enumerate(slack))
-    weights = left.weight[..., :, None] * right.weight[..., None, :]
-    return _per_example(math.prod(grams, start=weights)), _per_example(weights * wrong)
+    pairs = [_gram(a, b, dtype) for a, b in zip(left.units, right.units, strict=True)]
+    products = functools.reduce(operator.mul, [gram for gram, _ in pairs])
+    # Each Gram matrix's error times the largest that the others can be, then that of the sums.
+    largest = [jnp.abs(gram) + error for gram, error in pairs]
+    wrong = sum(
+        math.prod(largest[:k] + largest[k + 1 :], start=e) for k, (_, e) in enumerate(pairs)
+    )
+    steps = left.weight.shape[-1] + right.weight.shape[-1] + 8
+    wrong += steps * rounding.unit(dtype) * jnp.abs(products)
+
+    def total(matrix: jax.Array) -> jax.Array:
+        return _per_example(left.weight * (matrix * right.weight[..., None, :]).sum(-1))
+
+    return total(products), total(wrong)
 
 
 def _square(block: _ScaledBlock) -> tuple[jax.Array, Any]:
@@ -179,27 +206,27 @@ def _reweigh(blocks: Sequence[_ScaledBlock], change: Any) -> list[_ScaledBlock]:
 def _sum_blocks(blocks: Sequence[_ScaledBlock], shape: tuple[int, ...], dtype: Any) -> jax.Array:
     windows = []
     for block in blocks:
-        for units, weight in block.terms:
+        for units, weight in block.in_full().terms:
             stack = block.layout.size(STACK)
             lead = (len(weight), stack, math.prod(weight.shape[1:]) // stack)
             term = tuple(unit.reshape(*lead, *unit.shape[weight.ndim :]) for unit in units)
-            total = term_sum(term, block.layout, _PRECISION, weight.reshape(lead))
+            total = term_sum(term, block.layout, rounding.PRECISION, weight.reshape(lead))
             windows.append((block.layout, total))
     return assemble(windows, shape, dtype)
 
 
 def _norms(blocks: list[_ScaledBlock], common: _Scaled | None, shape: tuple[int, ...]) -> jax.Array:
+    blocks = [block.in_full() for block in blocks]
     if common is None and len(blocks) == 1 and blocks[0].orthogonal:
         return length(_lengths(blocks[0].terms[0]), 1)
     weights = [_per_example(term.weight) for block in blocks for term in block.terms]
     dtype = weights[0].dtype
-    scale = sum(weights, start=jnp.finfo(dtype).tiny if common is None else common.weight)
+    tiny = float(jnp.finfo(dtype).tiny)
+    # A division may become a product with the reciprocal, which must not underflow.
+    scale = jnp.clip(sum(weights, start=0 if common is None else common.weight), tiny, 0.5 / tiny)
     blocks = _reweigh(blocks, lambda weight: weight / _column(scale, weight))
     square, error = map(sum, zip(*map(_square, blocks), strict=True))
-
-    # The weighted sum rounds too, by about eps × span. This keeps that far below the norm.
     span = sum(_per_example(_lengths(term)) for block in blocks for term in block.terms)
-    error += float(jnp.finfo(dtype).eps) * jnp.square(span)
     if common is not None:
         (unit,), weight = common.units, common.weight / scale
         size = weight * _unit_length(unit, 0)
@@ -210,27 +237,56 @@ def _norms(blocks: list[_ScaledBlock], common: _Scaled | None, shape: tuple[int,
             return jnp.sum(_sum_blocks(weighted, shape, dtype) * unit)
 
         square += 2 * weight * jax.grad(inner_products)(factors) + size**2
-        error += _rounding(unit.size, dtype) * size * (size + 2 * span)
+        error += 2 * sum(shape) * rounding.unit(dtype) * size * span
+        span += size
+    least = _LEAST_SHARE_IN_ROUNDINGS * rounding.unit(dtype) * jnp.square(span)
     upper = (square + error) / _TOLERANCE
-    return scale * jnp.sqrt(jnp.abs(jnp.where(square > upper, square, upper)))
+    square = jnp.maximum(jnp.maximum(square, upper), least)
+    return scale * jnp.sqrt(jnp.where(jnp.isnan(upper), jnp.nan, square))
+
+
+def _measure_dense(gradient: Gradient, examples: int, dtype: Any) -> tuple[jax.Array, _Scaled]:
+    def whole(own: Gradient, rows: int) -> tuple[jax.Array, _Scaled]:
+        array = expand(dataclasses.replace(own, common=gradient.common), rows, dtype)
+        unit, size = _normalise(array, 1)
+        return size * _unit_length(unit, 1), _Scaled((unit,), size)
+
+    own, devices = dataclasses.replace(gradient, common=None), jax.device_count()
+    entries = sum(block.patches.size for block in gradient.blocks if block.patches)
+    share = examples // devices
+    if not (entries and share) or examples % devices or jax.default_backend() != "cpu":
+        return whole(own, examples)
+    most = max(_CACHED_ENTRIES // entries, 1)
+    rows = max(n for n in range(1, min(most, share) + 1) if share % n == 0)
+
+    def regroup(array: jax.Array, *lead: int) -> jax.Array:
+        """Each chunk takes rows from every device, in case the batch is split over them."""
+        return array.reshape(*lead, rows, *array.shape[1:]).swapaxes(0, 1)
+
+    def chunks(x: jax.Array) -> jax.Array:
+        return regroup(x, devices, share // rows).reshape(-1, devices * rows, *x.shape[1:])
+
+    def joined(x: jax.Array) -> jax.Array:
+        x = x.reshape(examples, *x.shape[2:])
+        return regroup(x, share // rows, devices).reshape(x.shape)
+
+    results = lax.map(lambda part: whole(part, devices * rows), jax.tree.map(chunks, own))
+    return jax.tree.map(joined, results)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def measure(gradient: Gradient, examples: int, dtype: Any) -> Measured:
     """Takes each example's norm."""
-    dense = common = None
+    if gradient.is_dense:
+        return Measured(*_measure_dense(gradient, examples, dtype), [], None, gradient.shape)
     blocks = [_scale(block, dtype) for block in gradient.blocks]
-    norms = jnp.zeros(examples, dtype)
-    if gradient.dense is not None:
-        unit, size = _normalise(gradient.dense.astype(dtype), 1)
-        dense, norms = _Scaled((unit,), size), size * _unit_length(unit, 1)
+    norms, common = jnp.zeros(examples, dtype), None
     if gradient.common is not None:
         unit, size = _normalise(gradient.common.astype(dtype), 0)
-        common = _Scaled((unit,), size + jnp.finfo(dtype).tiny)
-        norms += common.weight * _unit_length(unit, 0)
+        norms, common = norms + size * _unit_length(unit, 0), _Scaled((unit,), size)
     if blocks:
         norms = _norms(blocks, common, gradient.shape)
-    return Measured(norms, dense, blocks, common, gradient.shape)
+    return Measured(norms, None, blocks, common, gradient.shape)
 
 
 def _times(coefficients: jax.Array, weight: jax.Array) -> jax.Array:
@@ -239,13 +295,24 @@ def _times(coefficients: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.where(coefficients == 0, 0, coefficients * weight)
 
 
+def _afresh(block: _ScaledBlock, coefficients: jax.Array) -> _ScaledBlock:
+    """Makes an image depend on the coefficients, so that its patches are cut again, not kept."""
+    if block.patches is None:
+        return block
+    ((units, weight),), place = block.terms, block.patches.place
+    image = jnp.where(coefficients[:, None] == 0, 0, units[place])
+    units = (*units[:place], image, *units[place + 1 :])
+    return dataclasses.replace(block, terms=(_Scaled(units, weight),))
+
+
 @jax.jit
 def weighted_sum(measured: Measured, coefficients: jax.Array) -> jax.Array:
     """The sum of each example's gradient times its coefficient."""
     if measured.dense is not None:
         (unit,), weight = measured.dense
-        return jnp.tensordot(_times(coefficients, weight), unit, 1, precision=_PRECISION)
+        return jnp.tensordot(_times(coefficients, weight), unit, 1, precision=rounding.PRECISION)
     blocks = _reweigh(measured.blocks, functools.partial(_times, coefficients))
+    blocks = [_afresh(block, coefficients) for block in blocks]
     total = _sum_blocks(blocks, measured.shape, coefficients.dtype)
     if measured.common is not None:
         total += _times(coefficients.sum(), measured.common.weight) * measured.common.units[0]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jdp._factored.blocks import working_dtype
 from jdp._gradients import inputs, per_example
 
 
@@ -80,7 +81,9 @@ def explain(
     for (path, leaf), g, why in zip(jax.tree.leaves_with_path(params), found, reasons, strict=True):
         arrays = jax.tree.leaves((g.dense, g.blocks))
         size = sum(int(np.prod(x.shape[1:])) * x.dtype.itemsize for x in arrays)
+        if g.is_dense and g.dense is None:
+            size = int(np.prod(g.shape)) * working_dtype(*(x.dtype for x in arrays)).itemsize
         name = jax.tree_util.keystr(path, simple=True, separator="/") or "params"
-        rows.append(Row(name, g.shape, "factored" if g.dense is None else "dense", size, why))
+        rows.append(Row(name, g.shape, "dense" if g.is_dense else "factored", size, why))
         all_dense += int(np.prod(g.shape)) * np.dtype(getattr(leaf, "dtype", "float32")).itemsize
     return Explanation(tuple(rows), all_dense)

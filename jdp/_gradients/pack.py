@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jdp._factored import blocks
 from jdp._factored.blocks import STACK, Block, Gradient, Layout
-from jdp._gradients import cost, windows
+from jdp._gradients import cost, images, windows
 from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, extent
 
 _MISMATCH = "its uses split its axes in different ways"
@@ -140,6 +140,19 @@ def _blocks(terms: Sequence[Term], shape: tuple[int, ...]) -> tuple[Block, ...]:
     return tuple(_block(layout, kinds) for layout, kinds in found.items())
 
 
+def _choose(terms: Sequence[Term], shape: tuple[int, ...]) -> tuple[tuple[Block, ...], str]:
+    """The blocks to keep and why, unless the original equation's dense value is best."""
+    packed = _blocks(terms, shape)
+    try:
+        reason = cost.judge(packed, math.prod(shape))
+    except Declined as declined:
+        if deferred := images.compact(terms, packed[0], dense=True):
+            return (deferred,), str(declined)
+        raise
+    compact = images.compact(terms, packed[0], dense=False) if terms else None
+    return (compact,) if compact else packed, reason
+
+
 def gradient(value: Value) -> tuple[Gradient, str]:
     """One example's gradient in its cheaper form, and the reason for that form."""
     shape = jnp.shape(value.array)
@@ -151,8 +164,8 @@ def gradient(value: Value) -> tuple[Gradient, str]:
             is_matrix = sum(n > 1 for n in shape) > 1
             raise Declined((is_matrix and value.why) or "its gradient has no smaller factors")
         common = [term for term in value.terms if term.common]
-        packed = _blocks([term for term in value.terms if not term.common], shape)
-        reason = cost.judge(packed, math.prod(shape))
+        own = [term for term in value.terms if not term.common]
+        packed, reason = _choose(own, shape)
     except Declined as declined:
         return Gradient(shape, dense=value.array), str(declined) or _MISMATCH
     return Gradient(shape, None, packed, evaluate(common, value.array) if common else None), reason

@@ -1,0 +1,60 @@
+"""A convolution's input, kept in place of its much larger patches."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Geometry(NamedTuple):
+    """How a kernel's gradient reads an image shaped [copies, *spatial, channels]."""
+
+    shape: tuple[int, ...]
+    padding: tuple[tuple[int, int, int], ...]
+    """Low, high and interior padding of each spatial axis."""
+    positions: tuple[int, ...]
+    position_steps: tuple[int, ...]
+    taps: tuple[int, ...]
+    tap_steps: tuple[int, ...]
+
+    def cut(self, image: jax.Array) -> jax.Array:
+        """The patches, as [copies, *positions, *taps, channels]."""
+        rank = len(self.taps)
+        array = lax.pad(image, image.dtype.type(0), [(0, 0, 0), *self.padding, (0, 0, 0)])
+        for i in reversed(range(rank)):
+            step = self.position_steps[i]
+            reach = (self.positions[i] - 1) * step + 1
+            starts = range(0, self.taps[i] * self.tap_steps[i], self.tap_steps[i])
+            slices = [lax.slice_in_dim(array, s, s + reach, step, axis=1 + i) for s in starts]
+            array = jnp.stack(slices, axis=1 + rank)
+        return array
+
+
+class Patches(NamedTuple):
+    """Says that one factor of a term is a flattened image, [B, 1, 1, size], still to be cut."""
+
+    place: int
+    geometry: Geometry
+    order: tuple[int, ...]
+    """The order in which the factor has the axes (*taps, channels)."""
+    dense: bool
+    """Whether to multiply the factors out for each example, and not take Gram matrices."""
+
+    @property
+    def size(self) -> int:
+        """The number of entries in one example's patches."""
+        copies, *_, channels = self.geometry.shape
+        return math.prod((copies, *self.geometry.positions, *self.geometry.taps, channels))
+
+    def cut(self, images: Any) -> jax.Array:
+        """Each example's patches, as [B, T, d]."""
+        geometry, lead = self.geometry, len(self.order)
+
+        def one(image: jax.Array) -> jax.Array:
+            array = geometry.cut(image.reshape(geometry.shape))
+            array = array.transpose(*range(lead), *(lead + axis for axis in self.order))
+            return array.reshape(math.prod(array.shape[:lead]), -1)
+
+        return jax.vmap(one)(images)
