@@ -65,6 +65,7 @@ def from_dense(tree: Any) -> Any:
 
     The caller vouches that row i of every leaf depends on example i alone.
     """
+    structure: Any
     entries, structure = jax.tree.flatten_with_path(tree)
     arrays = [jnp.asarray(leaf) for _, leaf in entries]
     for (path, _), array in zip(entries, arrays, strict=True):

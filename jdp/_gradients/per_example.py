@@ -63,8 +63,8 @@ def compute(loss: Callable[..., Any], has_aux: bool, params: Any, rows: Rows) ->
     def run(grad: Callable[..., Any]) -> Result:
         # The factors stay as the compiler has them: a spec would gather those of a split weight.
         function = functools.partial(mapped, grad)
-        outputs, gradients = mesh.automatically(function, (row_spec, None), params, rows)
-        return Result(*outputs, gradients, reasons)
+        (value, aux, mask), gradients = mesh.automatically(function, (row_spec, None), params, rows)
+        return Result(value, aux, mask, gradients, reasons)
 
     try:
         return run(grad)
@@ -93,6 +93,7 @@ def per_example_value_and_grad(
         inputs.check_params(params)
         rows, origin = inputs.unpack(batch, key)
         result = compute(loss, has_aux, params, rows)
+        structure: Any
         leaves, structure = jax.tree.flatten(params)
         slots = Slot.of(leaves, losses.view_count(loss))
         grads = structure.unflatten(wrap(result.gradients, slots, result.mask, origin))

@@ -74,7 +74,7 @@ def load(source: Source, ids: np.ndarray, origin: Origin, sharding: NamedShardin
         return Batch(_read(source, ids, rows), *marks)
 
     sharding = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1]))
-    indices = sharding.addressable_devices_indices_map((rows,)).values()
+    indices: Any = sharding.addressable_devices_indices_map((rows,)).values()
     shares = {}
     for low, high, _ in sorted({index.indices(rows) for (index,) in indices}):
         share = jax.tree.map(lambda x, part=slice(low, high): x[part], marks)
@@ -83,6 +83,10 @@ def load(source: Source, ids: np.ndarray, origin: Origin, sharding: NamedShardin
     def place(*leaves: np.ndarray) -> jax.Array:
         by_start = dict(zip(shares, leaves, strict=True))
         shape = (rows, *leaves[0].shape[1:])
-        return jax.make_array_from_callback(shape, sharding, lambda i: by_start[i[0].start or 0])
+
+        def part_at(index: Any) -> np.ndarray:
+            return by_start[index[0].start or 0]
+
+        return jax.make_array_from_callback(shape, sharding, part_at)
 
     return jax.tree.map(place, *shares.values())

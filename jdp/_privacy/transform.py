@@ -98,6 +98,7 @@ class _Mechanism:
             is_first = jax.lax.axis_index(axes) == 0
             state = state._replace(key=jax.lax.psum(jnp.where(is_first, state.key, 0), axes))
 
+        nonce: Any
         accepted, nonce = None, (0, 0)
         if self.plan is not None:
             accepted, nonce = stamps.inspect(first._origin, state.key, state.steps, axes)

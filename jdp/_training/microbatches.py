@@ -74,6 +74,7 @@ def clipped_value_and_grad(
     def value_and_grad(params: Any, batch: Any, *, key: Any = None, state: Any = None) -> Any:
         inputs.check_params(params)
         rows, origin = inputs.unpack(batch, key)
+        structure: Any
         leaves, structure = jax.tree.flatten(params)
         slots, bound = Slot.of(leaves, losses.view_count(loss)), _bound(rule, structure, state)
         specs = ([slot.spec for slot in slots], PartitionSpec())
