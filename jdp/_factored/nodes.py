@@ -89,7 +89,7 @@ class PerExample(_NotAnArray):
     _slot: Slot = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
-        form = "factored" if self._gradient.dense is None else "dense"
+        form = "dense" if self._gradient.is_dense else "factored"
         return f"PerExample({form}, shape={self._gradient.shape})"
 
 
