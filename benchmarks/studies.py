@@ -1,7 +1,8 @@
 """Studies of how jdp's cost scales. Each prints a Markdown table.
 
 A pair such as "12.0 / 10.0" is jdp's figure / the baseline's. The baseline is the non-private step,
-except in `rules`, where it is the private step with `clip=1.0`.
+except in `rules`, where it is the private step with `clip=1.0`, and in `forms`, where it is the
+private step in the form that the cost model rejected.
 """
 
 import argparse
@@ -12,9 +13,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from contenders import against_non_private, non_private, warm_up, with_jdp
@@ -22,6 +25,7 @@ from timing import COLUMNS, cells, compare, isolated, print_table, problem
 from workloads import WORKLOADS, Workload
 
 import jdp
+from jdp._gradients import cost
 
 VOCABULARY = 1024
 TOKENS_PER_BATCH = 4096
@@ -76,6 +80,23 @@ def sequence(length: int, size: int, seconds: float) -> dict[str, Any]:
     return {"cells": [*cells(result), f"{forms.count('factored')} of {len(forms)}"]}
 
 
+def forms(inputs: int, outputs: int, positions: int, seconds: float) -> dict[str, Any]:
+    """One dense layer in the form that the cost model picks, and in the other."""
+    shape = (TOKENS_PER_BATCH // positions, positions, inputs)
+    batch = jax.random.normal(jax.random.key(0), shape)
+    workload = Workload(lambda w, x: jax.nn.tanh(x @ w).sum(), jnp.zeros((inputs, outputs)), batch)
+    (row,) = jdp.explain(*workload).rows
+    chosen = with_jdp(workload)
+    if row.form == "factored":
+        other = mock.patch.object(cost, "judge", side_effect=cost.Declined)
+    else:
+        other = mock.patch.multiple(cost, judge=lambda *_: "", worth_tracking=lambda *_: True)
+    with other:
+        assert jdp.explain(*workload).rows[0].form != row.form
+        rejected = with_jdp(workload)
+    return {"cells": [*cells(compare(rejected, chosen, seconds)), row.form]}
+
+
 def depth(layers: int, seconds: float) -> dict[str, Any]:
     workload = transformer(width=64, depth=layers, length=16, batch_size=8)
     result = against_non_private(workload, with_jdp, seconds)
@@ -128,6 +149,11 @@ def studies(models: Sequence[str]) -> dict[str, Study]:
             sequence,
             ["Length", "Batch", *COLUMNS, "Factored matrices"],
             [(length, TOKENS_PER_BATCH // length) for length in (64, 128, 256, 512, 1024, 2048)],
+        ),
+        "forms": Study(
+            forms,
+            ["Inputs", "Outputs", "Positions", *COLUMNS, "Chosen"],
+            [(256, 256, t) for t in (32, 64, 128)] + [(512, 2048, t) for t in (128, 256, 512)],
         ),
         "depth": Study(depth, ["Layers", *COLUMNS, "Compile ratio"], [(6,), (48,)]),
         "grouped": Study(grouped, ["Batch", *COLUMNS], [(4,), (16,), (64,)]),

@@ -15,6 +15,7 @@ a coefficient of zero. Scaled factors are always finite, since 0 × NaN would be
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -130,7 +131,7 @@ def _scale(block: Block, dtype: Any) -> _ScaledBlock:
     terms = []
     for term, positions in zip(block.terms, counts, strict=True):
         lead = [examples, *[stack] * (stack > 1), *[positions] * (counts != [1])]
-        units, weight, valid = [], jnp.ones(lead, dtype), True
+        units, weight, valid = [], jnp.ones(lead, dtype), jnp.ones(lead, bool)
         for place, factor in enumerate(term):
             is_image = block.patches is not None and place == block.patches.place
             own = [examples] if is_image else lead
@@ -145,17 +146,24 @@ def _scale(block: Block, dtype: Any) -> _ScaledBlock:
     return _ScaledBlock(tuple(terms), block.layout, block.distinct or counts == [1], block.patches)
 
 
-def _gram(left: jax.Array, right: jax.Array, dtype: Any) -> tuple[jax.Array, Any]:
-    """Inner products between the positions of two factors, [..., T, S], and their errors."""
+def _gram(left: jax.Array, right: jax.Array, dtype: Any) -> tuple[jax.Array, float]:
+    """Inner products between positions, [..., T, S], and their error over the lengths' product."""
     if is_index(left) and is_index(right):
         return (left[..., :, None] == right[..., None, :]).astype(dtype), 0
     if is_index(left):
         return _gram(right, left, dtype)[0].swapaxes(-1, -2), 0
     if is_index(right):
         return jnp.take_along_axis(left, right[..., None, :], axis=-1, mode="clip"), 0
-    products, error = rounding.gram(left, right)
-    rows, columns = (_unit_length(unit, unit.ndim - 1) for unit in (left, right))
-    return products, error * rows[..., :, None] * columns[..., None, :]
+    return rounding.gram(left, right)
+
+
+def _grams(left: _Scaled, right: _Scaled) -> list[tuple[jax.Array, float]]:
+    return [_gram(a, b, left.weight.dtype) for a, b in zip(left.units, right.units, strict=True)]
+
+
+def _root_of_diagonal(gram: jax.Array) -> jax.Array:
+    diagonal = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=bool), gram.shape)
+    return jnp.sqrt(jnp.where(diagonal, gram, 0).sum(-1) + _LEAST_SQUARE)
 
 
 def _lengths(term: _Scaled) -> jax.Array:
@@ -164,18 +172,20 @@ def _lengths(term: _Scaled) -> jax.Array:
     return math.prod(lengths, start=term.weight)
 
 
-def _pair(left: _Scaled, right: _Scaled) -> tuple[jax.Array, jax.Array]:
-    """The inner product of two terms, and a bound on its error."""
-    dtype = left.weight.dtype
-    pairs = [_gram(a, b, dtype) for a, b in zip(left.units, right.units, strict=True)]
-    products = functools.reduce(operator.mul, [gram for gram, _ in pairs])
+def _pair(
+    grams: Sequence[tuple[jax.Array, float]], left: _Scaled, right: _Scaled
+) -> tuple[jax.Array, jax.Array]:
+    """The inner product of two terms, and a bound on its error. They hold lengths for units."""
+    products = functools.reduce(operator.mul, [gram for gram, _ in grams])
+    errors = [
+        error * rows[..., :, None] * columns[..., None, :] if error else 0
+        for (_, error), rows, columns in zip(grams, left.units, right.units, strict=True)
+    ]
     # Each Gram matrix's error times the largest that the others can be, then that of the sums.
-    largest = [jnp.abs(gram) + error for gram, error in pairs]
-    wrong = sum(
-        math.prod(largest[:k] + largest[k + 1 :], start=e) for k, (_, e) in enumerate(pairs)
-    )
+    largest = [jnp.abs(gram) + error for (gram, _), error in zip(grams, errors, strict=True)]
+    wrong = sum(math.prod(largest[:k] + largest[k + 1 :], start=e) for k, e in enumerate(errors))
     steps = left.weight.shape[-1] + right.weight.shape[-1] + 8
-    wrong += steps * rounding.unit(dtype) * jnp.abs(products)
+    wrong += steps * rounding.unit(products.dtype) * jnp.abs(products)
 
     def total(matrix: jax.Array) -> jax.Array:
         return _per_example(left.weight * (matrix * right.weight[..., None, :]).sum(-1))
@@ -183,17 +193,22 @@ def _pair(left: _Scaled, right: _Scaled) -> tuple[jax.Array, jax.Array]:
     return total(products), total(wrong)
 
 
-def _square(block: _ScaledBlock) -> tuple[jax.Array, Any]:
-    """A block's squared norm, and a bound on its error."""
+def _square(block: _ScaledBlock) -> tuple[Any, Any, Any]:
+    """A block's squared norm, a bound on its error, and the sum of its positions' norms."""
     if block.orthogonal:
-        return _per_example(jnp.square(_lengths(block.terms[0]))), 0
-    square: Any = 0
-    error: Any = 0
-    for i, left in enumerate(block.terms):
-        for j, right in enumerate(block.terms[: i + 1]):
-            inner, wrong = _pair(left, right)
-            square, error = square + (1 + (i != j)) * inner, error + (1 + (i != j)) * wrong
-    return square, error
+        lengths = _lengths(block.terms[0])
+        return _per_example(jnp.square(lengths)), 0, _per_example(lengths)
+    own = [_grams(term, term) for term in block.terms]
+    sized = [
+        _Scaled(tuple(_root_of_diagonal(gram) for gram, _ in grams), term.weight)
+        for grams, term in zip(own, block.terms, strict=True)
+    ]
+    parts = [_pair(grams, term, term) for grams, term in zip(own, sized, strict=True)]
+    for i, j in itertools.combinations(range(len(sized)), 2):
+        inner, error = _pair(_grams(block.terms[i], block.terms[j]), sized[i], sized[j])
+        parts.append((2 * inner, 2 * error))
+    span = sum(_per_example(math.prod(term.units, start=term.weight)) for term in sized)
+    return sum(inner for inner, _ in parts), sum(error for _, error in parts), span
 
 
 def _reweigh(blocks: Sequence[_ScaledBlock], change: Any) -> list[_ScaledBlock]:
@@ -225,8 +240,8 @@ def _norms(blocks: list[_ScaledBlock], common: _Scaled | None, shape: tuple[int,
     # A division may become a product with the reciprocal, which must not underflow.
     scale = jnp.clip(sum(weights, start=0 if common is None else common.weight), tiny, 0.5 / tiny)
     blocks = _reweigh(blocks, lambda weight: weight / _column(scale, weight))
-    square, error = map(sum, zip(*map(_square, blocks), strict=True))
-    span = sum(_per_example(_lengths(term)) for block in blocks for term in block.terms)
+    parts = zip(*map(_square, blocks), strict=True)
+    square, error, span = (functools.reduce(operator.add, part) for part in parts)
     if common is not None:
         (unit,), weight = common.units, common.weight / scale
         size = weight * _unit_length(unit, 0)

@@ -60,6 +60,9 @@ def gram(left: jax.Array, right: jax.Array) -> tuple[jax.Array, float]:
     if size <= longest:
         products = jnp.einsum("...ti,...si->...ts", left, right, precision=PRECISION)
         return products, size * unit(left.dtype)
-    left, right = _runs(left, longest), _runs(right, longest)
-    parts = jnp.einsum("...tri,...sri->...rts", left, right, precision=PRECISION)
-    return lax.optimization_barrier(parts).sum(-3), sum(left.shape[-2:]) * unit(left.dtype)
+    left, right = (_runs(side, longest).swapaxes(-2, -3) for side in (left, right))
+    *lead, runs, _, length = left.shape
+    left, right = (side.reshape(math.prod(lead) * runs, *side.shape[-2:]) for side in (left, right))
+    parts = jnp.einsum("rti,rsi->rts", left, right, precision=PRECISION)
+    parts = lax.optimization_barrier(parts.reshape(*lead, runs, *parts.shape[1:]))
+    return parts.sum(-3), (runs + length) * unit(left.dtype)

@@ -16,6 +16,9 @@ _POSITIONS_PER_PASS = 96
 # For the sake of time, the dense form may take up to this many times the memory of the factors.
 _MEMORY_FOR_TIME = 3
 
+# Above this many entries, memory is what limits the batch, so it is never traded for time.
+_LARGE = 2**22
+
 # Beyond this many look-ups, sorting them is cheaper than comparing every pair.
 _FEW_ROWS = 64
 
@@ -49,6 +52,6 @@ def judge(blocks: Sequence[Block], size: int) -> str:
         most = max(most, positions)
     if not worth_tracking(memory, size):
         raise Declined(too_large(most, memory, size))
-    if time >= size and size <= _MEMORY_FOR_TIME * memory:
+    if time >= size and size <= min(_MEMORY_FOR_TIME * memory, _LARGE):
         raise Declined(f"faster than Gram matrices over {most} positions")
     return f"{most} position{'s' * (most > 1)}"

@@ -152,6 +152,7 @@ def _groups(rule: Rule, structure: Any) -> list[tuple[list[int], float]]:
         return [(places, rule)]
     if isinstance(rule.clip, float):
         return [([place], rule.clip) for place in places]
+    prefix: Any
     norms, prefix = jax.tree.flatten(rule.clip)
     try:
         subtrees = prefix.flatten_up_to(structure.unflatten(places))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jdp._privacy import tails
 from jdp._privacy.streams import threefry
@@ -17,7 +18,7 @@ from jdp._privacy.streams import threefry
 _WORD = 2**32
 
 # Leaves of up to this many values are drawn together, in rows of `_ROW`. The pool is not split
-# over devices, so when there are several it takes only vectors.
+# over devices, so when there are several it takes only vectors that are not split either.
 _SMALL, _ROW = 2**15, 64
 
 # A Padé approximant of sin(x) / x in powers of x², good to 1e-9 for |x| ≤ π/2.
@@ -26,7 +27,10 @@ _BELOW = (1, 1671 / 69212, 97 / 351384, 2623 / 1644477120)
 
 
 def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
-    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
 
 
 def normal_from_bits(words: Sequence[jax.Array], dtype: Any) -> jax.Array:
@@ -101,7 +105,7 @@ def _rows(array: jax.Array, top: jax.Array, height: int) -> jax.Array:
 def _draw_pool(key: Any, like: dict[int, Any], dtype: Any, draws: int) -> dict[int, jax.Array]:
     """Noise for small leaves of any shapes, from one array in which each takes whole rows."""
     heights = {place: -(-leaf.size // _ROW) for place, leaf in like.items()}
-    leaves = np.repeat(np.uint32(list(heights)), list(heights.values()))[:, None]
+    leaves = np.repeat(np.array(list(heights), np.uint32), list(heights.values()))[:, None]
     starts = np.concatenate([_ROW * np.arange(n, dtype=np.uint32) for n in heights.values()])
     index = starts[:, None] + lax.broadcasted_iota(jnp.uint32, (len(starts), _ROW), 1)
     pool = _normal(key, [index, np.uint32(0), leaves], dtype, draws)
@@ -127,17 +131,17 @@ def standard_normal(
     pools: dict[Any, dict[int, Any]] = {}
     stacks: dict[Any, list[int]] = {}
     for place, leaf in enumerate(like):
-        if 0 < leaf.size <= _SMALL and (leaf.ndim < 2 or jax.device_count() == 1):
+        layout = layouts[place] if layouts else PartitionSpec()
+        is_whole = isinstance(layout, PartitionSpec) and not any(layout)
+        if 0 < leaf.size <= _SMALL and (jax.device_count() == 1 or (is_whole and leaf.ndim < 2)):
             pools.setdefault(leaf.dtype, {})[place] = leaf
         else:
-            stacks.setdefault((leaf.shape, leaf.dtype, layouts and layouts[place]), []).append(
-                place
-            )
+            stacks.setdefault((leaf.shape, leaf.dtype, layout), []).append(place)
     noise: dict[int, jax.Array] = {}
     for dtype, pool in pools.items():
         noise.update(_draw_pool(key, pool, dtype, draws))
     for (shape, dtype, _), places in stacks.items():
-        stack = _draw(key, np.uint32(places), shape, dtype, draws)
+        stack = _draw(key, np.array(places, np.uint32), shape, dtype, draws)
         for place, top in zip(places, _offsets(key, itertools.repeat(1)), strict=False):
             noise[place] = stack[0] if len(places) == 1 else _rows(stack, top, 1)[0]
     return [noise[place] for place in range(len(like))]

@@ -600,7 +600,8 @@ NEEDED_BY = {
 
 def test_every_rule_has_a_case():
     by_name = {"reshard", "pvary"}  # These need a mesh, and are tested with sharding.
-    assert {*table.RULES, *control.RULES} == {*NEEDED_BY, *by_name}
+    for_speed = {lax.select_and_scatter_add_p}  # See test_pooling.py.
+    assert {*table.RULES, *control.RULES} == {*NEEDED_BY, *by_name, *for_speed}
 
 
 @pytest.mark.parametrize("primitive", NEEDED_BY, ids=str)

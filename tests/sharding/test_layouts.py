@@ -122,8 +122,7 @@ def test_data_parallel_communicates_no_more_than_without_privacy(model, kind):
 def test_the_factors_of_split_weights_are_not_gathered(kind):
     moved = layouts.collectives(compiled("mlp", kind, "tensor")[0])
     assert moved.pop("all-reduce")
-    # The bias takes its noise from the pool of small vectors, so one shard of that may move.
-    assert moved in ({}, {"collective-permute": [(16,)]})
+    assert moved == {}
 
 
 @pytest.mark.parametrize("model", cases([("mlp",)], MODELS))

@@ -7,7 +7,7 @@ from jax import lax
 from jax.extend.core import Primitive, primitives
 
 from jdp._gradients.lazy import Settings, Value
-from jdp._gradients.rules import arithmetic, convolution, lookups, products, shapes
+from jdp._gradients.rules import arithmetic, convolution, lookups, pooling, products, shapes
 
 Rule = Callable[[dict[str, Any], list[Value], list[Value], Settings], list[Value]]
 
@@ -21,6 +21,7 @@ RULES = _Table(
     {
         lax.dot_general_p: products.dot_general,
         lax.conv_general_dilated_p: convolution.convolution,
+        lax.select_and_scatter_add_p: pooling.max_pool_gradient,
         lax.scatter_add_p: lookups.scatter_add,
         lax.dynamic_update_slice_p: lookups.dynamic_update_slice,
         primitives.add_jaxvals_p: arithmetic.add,

@@ -1,0 +1,55 @@
+"""A faster gradient of max pooling on a CPU. It makes no terms.
+
+XLA's CPU backend finds each window's winner with index arrays and a scatter, which can take most
+of a small CNN's step. For a small window, comparing shifted slices does the same far faster.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jdp._gradients.lazy import Declined, Settings, Value
+from jdp._gradients.rules.shapes import Params
+
+_LARGEST_WINDOW = 9
+
+
+def max_pool_gradient(
+    params: Params, xs: list[Value], ys: list[Value], settings: Settings
+) -> list[Value]:
+    cotangent, operand = (x.array for x in xs)
+    window, strides = params["window_dimensions"], params["window_strides"]
+    if settings.grouping or jax.default_backend() != "cpu" or cotangent.size == 0:
+        raise Declined
+    if params["select_prim"] is not lax.ge_p or math.prod(window) > _LARGEST_WINDOW:
+        raise Declined
+
+    zero, padding = operand.dtype.type(0), params["padding"]
+    padded = lax.pad(operand, operand.dtype.type(-jnp.inf), [(*edges, 0) for edges in padding])
+    reach = [(size - 1) * stride + 1 for size, stride in zip(cotangent.shape, strides, strict=True)]
+    offsets = list(itertools.product(*map(range, window)))
+
+    # The earliest of equal entries wins, as in the original.
+    best, *others = (
+        lax.slice(padded, at, list(map(operator.add, at, reach)), strides) for at in offsets
+    )
+    winner = jnp.zeros_like(best)
+    for place, entry in enumerate(others, 1):
+        stays = best >= entry
+        best, winner = jnp.where(stays, best, entry), jnp.where(stays, winner, place)
+
+    def share(place: int, at: tuple[int, ...]) -> Any:
+        edges = zip(at, reach, operand.shape, padding, strides, strict=True)
+        widths = [
+            (i - low, size + low - i - n, stride - 1) for i, n, size, (low, _), stride in edges
+        ]
+        return lax.pad(jnp.where(winner == place, cotangent, zero), zero, widths)
+
+    total = functools.reduce(operator.add, itertools.starmap(share, enumerate(offsets)))
+    return [ys[0]._replace(array=total)]
