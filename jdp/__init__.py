@@ -4,7 +4,7 @@ from jdp import accounting, autodiff
 from jdp._factored.batch import Batch
 from jdp._factored.convert import from_dense, norms, to_dense
 from jdp._factored.nodes import Clipped, PerExample
-from jdp._gradients.explain import explain
+from jdp._gradients.explain import Explanation, explain
 from jdp._gradients.grouped import grouped_grad
 from jdp._gradients.losses import average_views
 from jdp._gradients.per_example import per_example_grad, per_example_value_and_grad
@@ -15,7 +15,7 @@ from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report
 from jdp._privacy.transform import privatize
 from jdp._privacy.users import by_user
-from jdp._training.audit import audit
+from jdp._training.audit import Audit, audit
 from jdp._training.fit import FitResult, fit
 from jdp._training.microbatches import clipped_grad, clipped_value_and_grad
 from jdp._training.progress import Progress
@@ -24,9 +24,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Adaptive",
+    "Audit",
     "Automatic",
     "Batch",
     "Clipped",
+    "Explanation",
     "FitResult",
     "PerExample",
     "PerLayer",

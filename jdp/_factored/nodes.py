@@ -133,8 +133,8 @@ def flatten(grads: Any, caller: str, kinds: Any = PerExample) -> tuple[list[Any]
             raise TypeError(
                 f"{caller} needs the gradients that jdp.per_example_grad(loss)(params, batch) "
                 f"returns, but grads{jax.tree_util.keystr(path)} is {found}, in which the examples "
-                "may already be mixed. For the result of jax.vmap(jax.grad(loss)), use "
-                f"jdp.from_dense. In an optimizer, {_ADVICE}."
+                "may already be mixed. Use it in place of jax.grad, or wrap the result of "
+                f"jax.vmap(jax.grad(loss)) in jdp.from_dense. In an optimizer, {_ADVICE}."
             )
     nodes = [node for _, node in entries]
     shapes = {jnp.shape(node._mask) for node in nodes if isinstance(node, PerExample)}

@@ -40,13 +40,12 @@ def judge(blocks: Sequence[Block], size: int) -> str:
     """Describes one example's blocks if they beat `size` dense values, and declines if not."""
     if not blocks:
         return "the loss does not depend on it"
-    entries, memory, time, most = 0, 0, 0.0, 0
+    memory, time, most = 0, 0.0, 0
     for block in blocks:
         stack = block.terms[0][0].shape[0]
         positions = sum(term[0].shape[1] for term in block.terms)
         held = sum(factor.size for term in block.terms for factor in term)
         pairs = 0 if block.distinct else positions - 1
-        entries += held
         memory += max(held, stack * positions * pairs)
         time += held * max(1, 0.5 + pairs / _POSITIONS_PER_PASS)
         most = max(most, positions)
@@ -54,4 +53,4 @@ def judge(blocks: Sequence[Block], size: int) -> str:
         raise Declined(too_large(most, memory, size))
     if time >= size and size <= min(_MEMORY_FOR_TIME * memory, _LARGE):
         raise Declined(f"faster than Gram matrices over {most} positions")
-    return f"{most} position{'s' * (most > 1)}"
+    return f"used at {most} position{'s' * (most > 1)}"

@@ -16,6 +16,7 @@ from jdp._gradients import cost, images, windows
 from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, extent
 
 _MISMATCH = "its uses split its axes in different ways"
+_NO_FACTORS = "its gradient has no smaller factors"
 
 
 def _flat_index(hot: Sequence[Factor], own: Sequence[Label], groups: Any) -> jax.Array:
@@ -160,12 +161,12 @@ def gradient(value: Value) -> tuple[Gradient, str]:
         if value.common and value.terms != ():
             return Gradient(shape, common=value.array), "the same for every example"
         if value.terms is None:
-            # A bias inherits whatever reason its layer's cotangent has.
-            is_matrix = sum(n > 1 for n in shape) > 1
-            raise Declined((is_matrix and value.why) or "its gradient has no smaller factors")
+            raise Declined(value.why or _NO_FACTORS)
         common = [term for term in value.terms if term.common]
         own = [term for term in value.terms if not term.common]
         packed, reason = _choose(own, shape)
     except Declined as declined:
-        return Gradient(shape, dense=value.array), str(declined) or _MISMATCH
+        # A bias would otherwise inherit whatever reason its layer's cotangent has.
+        reason = (str(declined) or _MISMATCH) if sum(n > 1 for n in shape) > 1 else _NO_FACTORS
+        return Gradient(shape, dense=value.array), reason
     return Gradient(shape, None, packed, evaluate(common, value.array) if common else None), reason

@@ -88,7 +88,13 @@ class _Mechanism:
         bound: Any = state.bound if is_adaptive else self._bound(structure)
         if isinstance(first, Clipped):
             sums, votes = [node._total for node in nodes], first._votes
-            bound = first._bound if is_adaptive else bound
+            if is_adaptive:
+                bound = first._bound
+            else:
+                # Whatever scales or adds the float leaves of these sums changes their bound too.
+                # They would no longer keep to the one that the noise is for.
+                intact = (jnp.stack([node._bound for node in nodes]) == np.float32(bound)).all()
+                sums = [jnp.where(intact, total, jnp.nan) for total in sums]
         else:
             sums, votes = clipping.clip_and_sum(nodes, structure, self.rule, bound)
         if axes:

@@ -68,6 +68,7 @@ class Bar:
         now, (step, then) = time.perf_counter(), self._since
         rate = (self._step - step) / max(now - then, 1e-6)
         stride = max(self._plan.steps / 100, rate * self._cost / _ACCOUNTING_SHARE)
+        stride = min(stride, self._plan.steps / 20)
         self._show(min(self._step + math.ceil(stride), self._plan.steps))
         self._since = self._step, time.perf_counter()
         self._cost = self._since[1] - now

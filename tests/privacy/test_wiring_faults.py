@@ -115,3 +115,12 @@ def test_bad_settings_are_named(name, value):
     settings = {"clip": 1, "noise_multiplier": 1, "expected_batch_size": 8, name: value}
     with pytest.raises(REFUSAL, match=f"{name} must"):
         jdp.privatize(**settings)
+
+
+def test_clipped_sums_that_were_scaled_behind_the_guard_release_nothing():
+    params, batch = jnp.ones(3), jnp.ones((4, 3))
+    grads = jdp.clipped_grad(jnp.vdot, 1.0)(params, batch)
+    scaled = jax.tree.map(lambda x: 2 * x if x.dtype == jnp.float32 else x, grads)
+    tx = jdp.privatize(clip=1.0, noise_multiplier=1.0, expected_batch_size=4)
+    assert jnp.isfinite(tx.update(grads, tx.init(params))[0]).all()
+    assert jnp.isnan(tx.update(scaled, tx.init(params))[0]).all()

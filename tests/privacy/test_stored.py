@@ -1,0 +1,54 @@
+"""What users stored with the first release still opens. Never regenerate these files."""
+
+import pickle
+from pathlib import Path
+
+import flax.serialization
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jdp
+
+STORED = Path(__file__).parents[1] / "data" / "stored-1"
+DATA = np.linspace(-1, 1, 300, dtype=np.float32).reshape(100, 3)
+PARAMS = {"w": np.zeros(3, np.float32)}
+
+
+def new_plan():
+    return jdp.Plan(
+        dataset_size=100, batch_size=10, steps=4, noise_multiplier=1.5, delta=1e-5, bands=2
+    )
+
+
+def optimizer(plan):
+    return optax.chain(plan.privatize(1.0, secret=7), optax.sgd(1.0))
+
+
+def advance(plan, state, steps):
+    grad = jdp.per_example_grad(lambda params, x: jnp.sum((params["w"] - x) ** 2))
+    for batch, _ in zip(plan.batches(DATA, state), range(steps), strict=False):
+        updates, state = optimizer(plan).update(grad(PARAMS, batch), state)
+    return updates["w"], state
+
+
+@pytest.mark.parametrize("name", ["state.pickle", "state.msgpack"])
+def test_a_stored_plan_and_state_go_on_as_an_unbroken_run_does(name):
+    plan, content = (
+        pickle.loads((STORED / "plan.pickle").read_bytes()),
+        (STORED / name).read_bytes(),
+    )
+    assert plan == new_plan()
+    fresh = optimizer(plan).init(PARAMS)
+    is_pickle = name.endswith("pickle")
+    state = pickle.loads(content) if is_pickle else flax.serialization.from_bytes(fresh, content)
+    resumed, state = advance(plan, state, 2)
+    np.testing.assert_allclose(resumed, advance(plan, fresh, 4)[0], rtol=1e-4)
+    assert plan.report(state).steps == 4
+
+
+def test_a_stored_report_opens_and_composes():
+    report = jdp.Report.from_json((STORED / "report.json").read_text("utf-8"))
+    assert (report.steps, report.bands, report.fixed_secret) == (2, 2, True)
+    assert jdp.accounting.compose([report]) == pytest.approx(report.epsilon, rel=0.01)
