@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jdp._factored.blocks import Block
+from jdp._factored.blocks import STACK, Block
 from jdp._factored.patches import Geometry, Patches
 from jdp._gradients.lazy import Factor, Label, Term
 
@@ -26,7 +26,7 @@ def compact(terms: Sequence[Term], block: Block, *, dense: bool) -> Block | None
     term, image = terms[0], terms[0].source
     if len(terms) > 1 or not isinstance(image, Image) or len(term.factors) != 2:
         return None
-    if term.factors[0] is not image.patches or not term.is_outer:
+    if term.factors[0] is not image.patches or not term.is_outer or block.layout.size(STACK) > 1:
         return None
     order = [image.labels.index(label) for label in term.kept if label in image.labels]
     order += [i for i in range(len(image.labels)) if i not in order]

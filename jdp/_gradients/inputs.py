@@ -58,6 +58,9 @@ def _keys(key: Any, mask: jax.Array, origin: Origin | None) -> jax.Array:
     is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if not (key.ndim == 0 if is_typed else dtype == jnp.uint32 and key.ndim == 1):
         raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+    # Under vmap, the "rbg" generators draw every row from the first row's key.
+    if "rbg" in str(jax.random.key_impl(key)):
+        key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
     if origin is not None:
         words = jnp.concatenate([origin.seed, origin.ids], axis=1)
     else:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jdp._gradients import compat
+from jdp._gradients import compat, isolation
 from jdp._gradients.lazy import Declined, Settings, Value
 from jdp._gradients.rules import control, table
 
@@ -60,7 +60,11 @@ def _apply(eqn: core.JaxprEqn, inputs: list[Value], settings: Settings) -> list[
         return control.RULES[eqn.primitive](eqn, inputs, settings, interpret)
 
     common = all(value.common for value in inputs) and not eqn.effects
-    outputs = [Value(array, common=common) for array in compat.bind(eqn, [v.array for v in inputs])]
+    if settings.grouping:
+        arrays = compat.bind(eqn, [value.array for value in inputs])
+    else:
+        arrays = isolation.bind(eqn, inputs)
+    outputs = [Value(array, common=common) for array in arrays]
     if not all(map(_is_real, eqn.outvars)):
         return outputs
     rule = table.RULES.find(eqn.primitive)

@@ -24,7 +24,7 @@ class _Views:
             )
         keys = jax.random.split(key, self.count)
         result = jax.vmap(self.loss, (None, None, 0))(params, example, keys)
-        if isinstance(result, tuple):
+        if isinstance(result, tuple | list):
             return result[0].mean(0), *result[1:]
         return result.mean(0)
 

@@ -130,7 +130,7 @@ def _size(shape: Sequence[int], axes: Sequence[int]) -> int:
 
 
 def _matching_axes(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of old and new axes that hold the same entries, ignoring those of size 1."""
+    """The shortest runs of old and new axes that hold the same entries, less those of size 1."""
     before = [axis for axis, size in enumerate(old) if size > 1]
     after = [axis for axis, size in enumerate(new) if size > 1]
     runs = []

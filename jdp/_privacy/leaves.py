@@ -51,7 +51,7 @@ def check_range(array: np.ndarray, name: str) -> None:
     if array.min() < limits.min or array.max() > limits.max:
         raise ValueError(
             f"{name} holds integers outside the range of {limits.dtype}, which JAX would silently "
-            "wrap around. Renumber them, convert them to floats, or set jax_enable_x64."
+            "wrap around. Leave them out, renumber them, make them floats, or set jax_enable_x64."
         )
 
 

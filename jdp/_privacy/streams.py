@@ -25,6 +25,7 @@ class Stream(enum.IntEnum):
     MODEL = 4
     RUN = 5
     CANARIES = 6
+    MEMBERS = 7
 
 
 def threefry(key: Any, counter: Sequence[Any]) -> tuple[Any, ...]:
@@ -61,6 +62,25 @@ def derive(key: Any, stream: Stream, step: Any = 0, nonce: Any = (0, 0)) -> Any:
     words = [jnp.asarray(word).astype(jnp.uint32) for word in (int(stream), step, *nonce)]
     counter = [jnp.broadcast_to(word, lanes.shape) for word in words]
     return jax.lax.select_n(lanes, *threefry(key, counter))
+
+
+@jax.custom_batching.custom_vmap
+def apart(key: Any, sums: Any) -> Any:
+    """The key, except that each member of a `vmap` over different sums gets one of its own.
+
+    A sweep that starts from shared parameters has one state, and so one secret, for all its runs.
+    With the same noise, the difference of two of them would have none.
+    """
+    return key
+
+
+@apart.def_vmap
+def _apart_for_each(size: int, is_mapped: Any, key: Any, sums: Any) -> tuple[Any, bool]:
+    if not is_mapped[0]:
+        each = jax.vmap(lambda key, member: derive(key, Stream.MEMBERS, member), (0, None))
+        keys = jax.vmap(each, (None, 0))(key.reshape(-1, 4), jnp.arange(size))
+        key = keys.reshape(size, *key.shape)
+    return apart(key, sums), True  # Again, for any vmap further out.
 
 
 def key_from(secret: Any) -> np.ndarray:

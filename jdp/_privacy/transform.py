@@ -120,6 +120,8 @@ class _Mechanism:
         )
         if self.noise_multiplier:
             key = streams.derive(state.key, streams.Stream.NOISE, state.steps, nonce)
+            if self.key is None:
+                key = streams.apart(key, jax.lax.stop_gradient(sums))
             like = [*sums, votes] if is_adaptive else sums
             draws = noise.standard_normal(key, like, self.noise_multiplier, [*layouts, None])
             if is_adaptive:

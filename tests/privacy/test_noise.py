@@ -197,3 +197,15 @@ def test_microbatches_change_neither_the_sum_nor_the_noise(size):
     np.testing.assert_allclose(toy.flat(toy.once(tx, grads)), toy.flat(expected), atol=1e-5)
     errors = toy.gradients(*batch.examples)[:, :5]
     np.testing.assert_allclose(values, batch.mask * np.sum(errors**2, 1) / 2, rtol=1e-5)
+
+
+def test_the_runs_of_a_vmapped_sweep_share_no_noise():
+    tx = jdp.privatize(clip=1.0, noise_multiplier=1.0, expected_batch_size=1)
+    params = jnp.zeros(3)
+
+    def run(setting):
+        grads = jdp.from_dense(setting * jnp.ones((2, 3)))
+        return tx.update(grads, tx.init(params))[0]
+
+    noise = jax.jit(jax.vmap(jax.vmap(run)))(jnp.zeros((2, 3)))
+    assert len(np.unique(noise)) == noise.size

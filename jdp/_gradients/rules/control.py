@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from jdp._factored.blocks import widen
-from jdp._gradients import compat, pack
+from jdp._gradients import compat, isolation, pack
 from jdp._gradients.lazy import Factor, Label, Settings, Term, Terms, Value, axis_of, extent
 
 Interpret = Callable[[Any, Sequence[Value], Settings], list[Value]]
@@ -29,6 +29,8 @@ def call(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret
 
 def custom(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
     """A function with its own derivative, which a backward rule may call for its products."""
+    if isolation.hides_convolution(eqn):
+        return call(eqn, xs, settings, run)
     arrays = compat.bind(eqn, [x.array for x in xs])
     if eqn.effects:
         return list(map(Value, arrays))

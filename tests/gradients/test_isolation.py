@@ -1,0 +1,70 @@
+"""One example's values, or its randomness, never reach another's gradient."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from gradients.checks import floats
+from jax import lax
+
+import jdp
+
+
+def convolve(w, x):
+    groups, numbers = x.shape[-1] // w.shape[2], ("NHWC", "HWIO", "NHWC")
+    y = lax.conv_general_dilated(x[None], w, (1, 1), "SAME", None, None, numbers, groups)
+    return jnp.sum(y**2)
+
+
+@jax.custom_vjp
+def with_its_own_rule(w, x):
+    return convolve(w, x)
+
+
+with_its_own_rule.defvjp(
+    lambda w, x: (convolve(w, x), (w, x)), lambda saved, g: jax.vjp(convolve, *saved)[1](g)
+)
+
+
+def under_cond(w, x):
+    return lax.cond(x[0, 0, 0] > -10, convolve, lambda w, x: jnp.sum(w), w, x)
+
+
+@pytest.mark.parametrize(
+    ("loss", "kernel"),
+    [
+        (convolve, (3, 3, 4, 4)),
+        (convolve, (3, 3, 2, 4)),
+        (convolve, (3, 3, 1, 8)),
+        (with_its_own_rule, (3, 3, 2, 4)),
+        (under_cond, (3, 3, 2, 4)),
+    ],
+)
+def test_a_bad_example_leaves_the_others_alone(loss, kernel):
+    w, batch = floats(0, *kernel), floats(1, 4, 8, 8, 4)
+    expected = reference.clip_and_sum(reference.loop_gradients(convolve, w, batch[1:]), 1.0)
+    step = jax.jit(lambda x: reference.noiseless_sum(jdp.per_example_grad(loss)(w, x), w, 1.0))
+    for value in (np.nan, np.inf, 3e38):
+        broken = np.array(batch)
+        broken[0, 2, 2] = value
+        reference.assert_close(step(broken), expected)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_an_example_keeps_its_randomness_when_the_rows_move(impl):
+    plan = jdp.Plan(dataset_size=50, batch_size=10, steps=1, noise_multiplier=1, delta=1e-5)
+    batch = next(plan.batches(np.ones(50, np.float32), plan.privatize(1.0, secret=0).init(0.0)))
+    grad = jdp.per_example_grad(lambda w, x, key: w * x * jax.random.uniform(key))
+    draws = jax.jit(lambda batch: jdp.to_dense(grad(1.0, batch, key=jax.random.key(0, impl=impl))))
+    moved = jax.tree.map(lambda leaf: np.roll(leaf, 1, axis=0), batch)
+    np.testing.assert_array_equal(draws(moved), np.roll(draws(batch), 1))
+
+
+def test_a_kernel_with_low_rank_taps_is_exact():
+    params = floats(0, 3, 3, 32, 12) / 10, floats(1, 3, 3, 12, 32) / 10
+
+    def loss(params, x):
+        return convolve(jnp.einsum("hwir,hwro->hwio", *params), x)
+
+    reference.assert_matches_loop(loss, params, floats(2, 3, 4, 4, 32))
