@@ -25,20 +25,18 @@ import fashion_mnist
 
 TRAIN, EPOCHS, BATCH = 55_000, 20, 1024
 
-# What each row changes from plain DP-SGD, for each of its candidates.
+# Each row's model, its changes to plain DP-SGD, and the learning rates to choose from.
 ROWS = {
-    "DP-SGD": [{"rate": 0.2}, {"rate": 0.35}],
-    "Automatic clipping": [{"clip": "automatic", "rate": r} for r in (0.2, 0.35)],
-    "Adaptive clipping": [{"clip": "adaptive", "rate": r} for r in (0.03, 0.1)],
-    "Per-layer clipping": [{"clip": "per layer", "rate": r} for r in (0.2, 0.35)],
-    "Adam": [{"optimizer": "adam", "rate": r} for r in (3e-3, 1e-2)],
-    "Corrected Adam": [{"optimizer": "corrected", "rate": r} for r in (1e-3, 3e-3)],
-    "Correlated noise": [{"bands": "auto", "rate": r} for r in (0.35, 0.6)],
-    "Augmentation multiplicity": [{"views": 2, "rate": 0.35}],
-    "Scattering features": [{"model": "scattering", "rate": r} for r in (0.2, 0.4)],
-    "Scattering features, correlated noise": [
-        {"model": "scattering", "bands": "auto", "rate": r} for r in (0.4,)
-    ],
+    "Linear, DP-SGD": ("scattering", {}, (0.2, 0.4, 0.8)),
+    "Linear, automatic clipping": ("scattering", {"clip": "automatic"}, (0.2, 0.4, 0.8)),
+    "Linear, adaptive clipping": ("scattering", {"clip": "adaptive"}, (0.03, 0.1, 0.3)),
+    "Linear, per-layer clipping": ("scattering", {"clip": "per layer"}, (0.2, 0.4, 0.8)),
+    "Linear, correlated noise": ("scattering", {"bands": "auto"}, (0.2, 0.4, 0.8)),
+    "Linear, Adam": ("scattering", {"optimizer": "adam"}, (3e-3, 1e-2, 3e-2)),
+    "Linear, corrected Adam": ("scattering", {"optimizer": "corrected"}, (3e-4, 1e-3, 3e-3)),
+    "CNN, DP-SGD": ("cnn", {}, (0.3,)),
+    "CNN, correlated noise": ("cnn", {"bands": "auto"}, (0.3,)),
+    "CNN, two shifted views": ("cnn", {"views": 2}, (0.3,)),
 }
 
 
@@ -55,7 +53,7 @@ def shifted(image, key):
     return jax.lax.dynamic_slice(padded, (row, column, 0), image.shape)
 
 
-def train(splits, *, rate, model="cnn", clip="fixed", optimizer="sgd", bands=1, views=0):
+def train(splits, *, model, rate, clip="fixed", optimizer="sgd", bands=1, views=0):
     """Trains one candidate, and scores an average of its last iterates, which costs no privacy."""
     network = OnPixels() if model == "cnn" else nn.Dense(10, kernel_init=nn.initializers.zeros)
     params = network.init(jax.random.key(0), splits["train"][0][0])
@@ -121,20 +119,22 @@ def main():
     }
     inputs = {"cnn": pixels}
 
-    print("| Mechanism | Chosen from | Validation | Test |\n|---|---|---|---|")
+    print("| Model and mechanism | Learning rates | Validation | Test |\n|---|---|---|---|")
     for row in args.rows:
-        for settings in ROWS[row]:
-            if (name := json.dumps(settings, sort_keys=True)) in done:
-                continue
-            if (model := settings.get("model", "cnn")) not in inputs:
-                inputs[model] = {k: (scattering.features(x), y) for k, (x, y) in pixels.items()}
-            done[name] = train(inputs[model], **settings)
-            args.out.write_text(json.dumps(done, indent=1) + "\n")
-        runs = {s["rate"]: done[json.dumps(s, sort_keys=True)] for s in ROWS[row]}
+        model, changes, rates = ROWS[row]
+        runs = {}
+        for rate in rates:
+            settings = {"model": model, "rate": rate, **changes}
+            if (name := json.dumps(settings, sort_keys=True)) not in done:
+                if model not in inputs:
+                    inputs[model] = {k: (scattering.features(x), y) for k, (x, y) in pixels.items()}
+                done[name] = train(inputs[model], **settings)
+                args.out.write_text(json.dumps(done, indent=1) + "\n")
+            runs[rate] = done[name]
         best = max(runs, key=lambda rate: runs[rate]["validation"])
-        rates = ", ".join(f"**{rate:g}**" if rate == best else f"{rate:g}" for rate in runs)
+        tried = ", ".join(f"**{rate:g}**" if rate == best else f"{rate:g}" for rate in runs)
         scores = f"{runs[best]['validation']:.1%} | {runs[best]['test']:.1%}"
-        print(f"| {row} | rate {rates} | {scores} |", flush=True)
+        print(f"| {row} | {tried} | {scores} |", flush=True)
 
 
 if __name__ == "__main__":

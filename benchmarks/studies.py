@@ -131,6 +131,23 @@ def sampling(size: int, seconds: float) -> dict[str, Any]:
     return {"cells": [f"{median:.2f} ({low:.2f}–{high:.2f})"]}
 
 
+def loop(size: int, seconds: float) -> dict[str, Any]:
+    """The time that `fit`'s own thread is busy, on data of Fashion-MNIST's shape."""
+    loss, params, _ = WORKLOADS["cnn"](1)
+    rng = np.random.default_rng(0)
+    data = rng.random((60_000, 28, 28, 1), np.float32), rng.integers(10, size=60_000)
+    plan = jdp.Plan(dataset_size=60_000, batch_size=size, steps=120, noise_multiplier=2, delta=1e-5)
+    clocks = []
+
+    def record(_: jdp.Progress) -> None:
+        clocks.append((time.thread_time(), time.perf_counter()))
+
+    jdp.fit(loss, params, data, optax.sgd(0.1), plan, clip=1.0, callback=record)
+    # The median leaves out the two steps that compile.
+    busy, whole = 1e3 * np.median(np.diff(clocks, axis=0), axis=0)
+    return {"cells": [f"{whole:.1f}", f"{busy:.1f}", f"{busy / whole:.1%}"]}
+
+
 class Study(NamedTuple):
     measure: Callable[..., dict[str, Any]]  # Called as `measure(*case, seconds)`.
     header: Sequence[str]
@@ -158,6 +175,9 @@ def studies(models: Sequence[str]) -> dict[str, Study]:
         "depth": Study(depth, ["Layers", *COLUMNS, "Compile ratio"], [(6,), (48,)]),
         "grouped": Study(grouped, ["Batch", *COLUMNS], [(4,), (16,), (64,)]),
         "rules": Study(rules, ["Model", "Rule", *COLUMNS], list(itertools.product(models, RULES))),
+        "loop": Study(
+            loop, ["Batch", "Step, ms", "Outside the compiled step, ms", "Share"], [(2048,)]
+        ),
         "sampling": Study(
             sampling,
             ["Batch", "Draw from 1e9 examples, ms (quartiles)"],

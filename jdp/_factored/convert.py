@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jdp._factored import blocks, measure, mesh
+from jdp._factored import blocks, measure, mesh, scaled
 from jdp._factored.nodes import PerExample, Slot, flatten, guard, shared_mask
 
 
 def joint_norm(norms: list[jax.Array]) -> jax.Array:
     """Each example's norm over several parameters."""
-    return norms[0] if len(norms) == 1 else measure.length(jnp.stack(norms, axis=1), 1)
+    return norms[0] if len(norms) == 1 else scaled.length(jnp.stack(norms, axis=1), 1)
 
 
 def norms(grads: Any) -> jax.Array:
