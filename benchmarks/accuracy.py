@@ -23,7 +23,8 @@ import jdp
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import fashion_mnist
 
-TRAIN, EPOCHS, BATCH = 55_000, 20, 1024
+TRAIN, BATCH = 55_000, 1024
+EPOCHS = {"scattering": 20, "cnn": 5}
 
 # Each row's model, its changes to plain DP-SGD, and the learning rates to choose from.
 ROWS = {
@@ -34,9 +35,9 @@ ROWS = {
     "Linear, correlated noise": ("scattering", {"bands": "auto"}, (0.2, 0.4, 0.8)),
     "Linear, Adam": ("scattering", {"optimizer": "adam"}, (3e-3, 1e-2, 3e-2)),
     "Linear, corrected Adam": ("scattering", {"optimizer": "corrected"}, (3e-4, 1e-3, 3e-3)),
-    "CNN, DP-SGD": ("cnn", {}, (0.3,)),
-    "CNN, correlated noise": ("cnn", {"bands": "auto"}, (0.3,)),
-    "CNN, two shifted views": ("cnn", {"views": 2}, (0.3,)),
+    "CNN, DP-SGD": ("cnn", {}, (0.4,)),
+    "CNN, correlated noise": ("cnn", {"bands": "auto"}, (0.4,)),
+    "CNN, two shifted views": ("cnn", {"views": 2}, (0.4,)),
 }
 
 
@@ -64,7 +65,12 @@ def train(splits, *, model, rate, clip="fixed", optimizer="sgd", bands=1, views=
         return optax.softmax_cross_entropy_with_integer_labels(logits, label)
 
     plan = jdp.Plan(
-        dataset_size=TRAIN, batch_size=BATCH, epochs=EPOCHS, epsilon=3.0, delta=1e-5, bands=bands
+        dataset_size=TRAIN,
+        batch_size=BATCH,
+        epochs=EPOCHS[model],
+        epsilon=3.0,
+        delta=1e-5,
+        bands=bands,
     )
     rule = {
         "fixed": 1.0,
@@ -78,7 +84,7 @@ def train(splits, *, model, rate, clip="fixed", optimizer="sgd", bands=1, views=
         "corrected": lambda: jdp.corrected_adam(rate, plan.noise_std(rule)),
     }[optimizer]()
     average = [params]
-    blend = jax.jit(lambda new, old: optax.incremental_update(new, old, 0.01))
+    blend = jax.jit(lambda new, old: optax.incremental_update(new, old, 10 / plan.steps))
 
     def track(progress):
         average[0] = blend(progress.params, average[0])
@@ -92,7 +98,7 @@ def train(splits, *, model, rate, clip="fixed", optimizer="sgd", bands=1, views=
         plan,
         clip=rule,
         loss_takes_key=bool(views),
-        microbatch_size=128,
+        microbatch_size=128 if model == "cnn" else None,
         callback=track,
         progress=False,
     )
