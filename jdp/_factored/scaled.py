@@ -54,15 +54,17 @@ class ScaledBlock:
 
 def normalise(array: jax.Array, first_axis: int) -> tuple[jax.Array, jax.Array]:
     """Splits an array into a finite one and its L1 norm over the axes from `first_axis` on."""
-    # Without this barrier, XLA would compute the array again for each of its two readers.
-    array = lax.optimization_barrier(array)
-    axes = tuple(range(first_axis, array.ndim))
-    size = jnp.sum(jnp.abs(array), axes)
-    usable = jnp.abs(array) < 2 * jnp.expand_dims(size, axes)
-    unit = jnp.where(usable, array, 0) / jnp.where(usable, jnp.expand_dims(size, axes), 1)
+    lead, rest = array.shape[:first_axis], array.shape[first_axis:]
+    # A layer's own product reads these same rows, so XLA can compute them once for both.
+    rows = lax.optimization_barrier(array.reshape(math.prod(lead), *rest))
+    size = per_example(jnp.abs(rows))
+    # A second `abs` would be merged with the first, which XLA would then write out to memory.
+    divisor = column(size, rows)
+    usable = (-2 * divisor < rows) & (rows < 2 * divisor)
+    unit = jnp.where(usable, rows, 0) / jnp.where(usable, divisor, 1)
     # The compiler must not compute this twice, perhaps with different rounding. On a CPU it fuses
     # through the barrier, but it does not repeat a full division.
-    return lax.optimization_barrier(unit), size
+    return lax.optimization_barrier(unit).reshape(array.shape), size.reshape(lead)
 
 
 def unit_length(unit: jax.Array, first_axis: int) -> jax.Array:

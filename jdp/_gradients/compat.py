@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
@@ -57,3 +58,19 @@ def trace(function: Callable[..., Any], *args: Any) -> Program:
     jaxpr, used, _ = partial_eval.dce_jaxpr_consts(jaxpr, [True] * len(jaxpr.outvars), kept)
     consts = [const for const, needed in zip(consts, used, strict=True) if needed]
     return Program(jaxpr, consts, jax.tree.structure(shapes))
+
+
+def first_equals(program: Program) -> list[int]:
+    """For each result, the first that is cut and joined from the same values in the same way."""
+    first: dict[Any, Any] = {}
+    made: dict[Any, Any] = {}
+
+    def name(atom: Any) -> Any:
+        return object() if isinstance(atom, core.Literal) else first.get(atom, atom)
+
+    for eqn in program.jaxpr.eqns:
+        if eqn.primitive in (lax.concatenate_p, lax.slice_p):
+            recipe = (eqn.primitive, *map(name, eqn.invars), *eqn.params.items())
+            first[eqn.outvars[0]] = made.setdefault(recipe, eqn.outvars[0])
+    places: dict[Any, int] = {}
+    return [places.setdefault(name(atom), i) for i, atom in enumerate(program.jaxpr.outvars)]

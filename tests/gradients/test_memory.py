@@ -1,9 +1,9 @@
-"""Temporary memory, as the compiler plans it. Nothing here is run."""
+"""Temporary memory, as the compiler plans it."""
 
 import jax
 import jax.numpy as jnp
 import pytest
-from gradients.checks import private_step, temporary_bytes
+from gradients.checks import check, equations, floats, private_step, temporary_bytes
 from jax import lax
 
 BATCH, D = 64, 512
@@ -63,3 +63,22 @@ def test_remat_keeps_its_barrier_behind_a_low_rank_cotangent():
     barriers = [line for line in text.splitlines() if "optimization_barrier" in line]
     # Only a cotangent beside the input stops the first layer from being recomputed early.
     assert any(line.count("3x8x32x") == 2 and "<32x32x" in line for line in barriers)
+
+
+@pytest.mark.parametrize(("order", "stacks"), [(1, 2), (-1, 4)])
+def test_fused_kernels_share_stacked_cotangents_only_if_their_gates_match(order, stacks):
+    def gates(x, kernels):
+        return jnp.split(x @ jnp.concatenate(kernels, 1), 2)
+
+    def loss(params, xs):
+        def step(h, x):
+            (a, b), (c, d) = gates(h, params[:2]), gates(x, params[2:])[::order]
+            return jnp.tanh(a + c) * jnp.sin(b + d), None
+
+        return lax.scan(step, xs[0], xs)[0].sum()
+
+    params, batch = list(0.3 * floats(0, 4, 16, 16)), floats(1, 5, 3, 16)
+    check(loss, params, batch, {"0", "1", "2", "3"})
+    program = jax.make_jaxpr(private_step(loss))(params, batch)
+    (backward,) = (eqn for eqn, _ in equations(program) if eqn.params.get("reverse"))
+    assert sum(var.aval.shape == (3, 5, 16) for var in backward.outvars) == stacks

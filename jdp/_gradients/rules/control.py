@@ -91,7 +91,7 @@ class _Loop(NamedTuple):
         """Scans, with each factor of a carry's increments or of an output as a further output."""
         seen: dict[str, Any] = {}
 
-        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
+        def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
             carried = [Value(array) for array in carry]
             sliced = [Value(array, common=x.common) for array, x in zip(slices, xs, strict=True)]
             ys = self.run(self.params["jaxpr"], [*self.constants, *carried, *sliced], self.settings)
@@ -101,8 +101,13 @@ class _Loop(NamedTuple):
             arrays = {id(f.array): f.array for ts in terms for t in ts or () for f in t.factors}
             fresh = {key: array for key, array in arrays.items() if key not in ready}
             seen.update(ys=ys, terms=terms, ready=ready, fresh=list(fresh), slices=slices)
-            results = [y.array for y in ys]
-            return results[: len(carry)], (results[len(carry) :], list(fresh.values()))
+            return list(fresh.values()), [y.array for y in ys]
+
+        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
+            program = compat.trace(body, carry, slices)
+            factors, results = program(carry, slices)
+            seen["firsts"] = compat.first_equals(program)[: len(factors)]
+            return results[: len(carry)], (results[len(carry) :], factors)
 
         carry, (outputs, stacked) = lax.scan(
             step,
@@ -112,6 +117,8 @@ class _Loop(NamedTuple):
             reverse=self.params["reverse"],
             unroll=self.params["unroll"],
         )
+        # An LSTM's input and hidden kernels share their gates' cotangents. One stack serves both.
+        stacked = [stacked[first] for first in seen["firsts"]]
         whole = seen["ready"] | dict(zip(seen["fresh"], stacked, strict=True))
         steps = Label(length)
 
