@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scattering
 
 import jdp
 
@@ -24,24 +23,34 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import fashion_mnist
 
 TRAIN, BATCH = 55_000, 1024
-EPOCHS = {"scattering": 20, "cnn": 5}
 
-# Each row's model, its changes to plain DP-SGD, and the learning rates to choose from.
+# Each row's changes to four epochs of DP-SGD on the shallow CNN, and the learning rates to try.
 ROWS = {
-    "Linear, DP-SGD": ("scattering", {}, (0.2, 0.4, 0.8)),
-    "Linear, automatic clipping": ("scattering", {"clip": "automatic"}, (0.2, 0.4, 0.8)),
-    "Linear, adaptive clipping": ("scattering", {"clip": "adaptive"}, (0.03, 0.1, 0.3)),
-    "Linear, per-layer clipping": ("scattering", {"clip": "per layer"}, (0.2, 0.4, 0.8)),
-    "Linear, correlated noise": ("scattering", {"bands": "auto"}, (0.2, 0.4, 0.8)),
-    "Linear, Adam": ("scattering", {"optimizer": "adam"}, (3e-3, 1e-2, 3e-2)),
-    "Linear, corrected Adam": ("scattering", {"optimizer": "corrected"}, (3e-4, 1e-3, 3e-3)),
-    "CNN, DP-SGD": ("cnn", {}, (0.4,)),
-    "CNN, correlated noise": ("cnn", {"bands": "auto"}, (0.4,)),
-    "CNN, two shifted views": ("cnn", {"views": 2}, (0.4,)),
+    "DP-SGD": ({}, (0.2, 0.4, 0.8)),
+    "Automatic clipping": ({"clip": "automatic"}, (0.2, 0.4)),
+    "Adaptive clipping": ({"clip": "adaptive"}, (0.03, 0.1)),
+    "Per-layer clipping": ({"clip": "per layer"}, (0.4, 0.8)),
+    "Correlated noise": ({"bands": "auto"}, (0.4, 0.8)),
+    "Two shifted views": ({"views": 2}, (0.4,)),
+    "Adam": ({"optimizer": "adam"}, (3e-3, 1e-2)),
+    "Corrected Adam": ({"optimizer": "corrected"}, (1e-3, 3e-3)),
+    "Correlated noise, 12 epochs": ({"bands": "auto", "epochs": 12}, (0.3,)),
+    "DP-SGD on the small tanh CNN": ({"model": "small"}, (0.4,)),
 }
 
 
-class OnPixels(nn.Module):
+class ShallowCNN(nn.Module):
+    """Learned filters, their pooled moduli standardised within the image, and a linear layer."""
+
+    @nn.compact
+    def __call__(self, image):
+        x = jnp.abs(nn.Conv(24, (4, 4), use_bias=False)(image[None] / 85 - 1))
+        x = x.reshape(1, 7, 4, 7, 4, 24).mean((2, 4))
+        x = nn.GroupNorm(24, use_scale=False, use_bias=False, epsilon=1e-3)(x)
+        return nn.Dense(10, kernel_init=nn.initializers.zeros)(x.ravel())
+
+
+class SmallCNN(nn.Module):
     @nn.compact
     def __call__(self, image):
         return fashion_mnist.SmallCNN()(image[None] / 255)[0]
@@ -54,9 +63,11 @@ def shifted(image, key):
     return jax.lax.dynamic_slice(padded, (row, column, 0), image.shape)
 
 
-def train(splits, *, model, rate, clip="fixed", optimizer="sgd", bands=1, views=0):
+def train(
+    splits, *, rate, model="shallow", epochs=4, clip="fixed", optimizer="sgd", bands=1, views=0
+):
     """Trains one candidate, and scores an average of its last iterates, which costs no privacy."""
-    network = OnPixels() if model == "cnn" else nn.Dense(10, kernel_init=nn.initializers.zeros)
+    network = {"shallow": ShallowCNN, "small": SmallCNN}[model]()
     params = network.init(jax.random.key(0), splits["train"][0][0])
 
     def loss(params, example, key=None):
@@ -65,9 +76,9 @@ def train(splits, *, model, rate, clip="fixed", optimizer="sgd", bands=1, views=
         return optax.softmax_cross_entropy_with_integer_labels(logits, label)
 
     plan = jdp.Plan(
-        dataset_size=TRAIN,
+        dataset_size=len(splits["train"][1]),
         batch_size=BATCH,
-        epochs=EPOCHS[model],
+        epochs=epochs,
         epsilon=3.0,
         delta=1e-5,
         bands=bands,
@@ -84,7 +95,7 @@ def train(splits, *, model, rate, clip="fixed", optimizer="sgd", bands=1, views=
         "corrected": lambda: jdp.corrected_adam(rate, plan.noise_std(rule)),
     }[optimizer]()
     average = [params]
-    blend = jax.jit(lambda new, old: optax.incremental_update(new, old, 10 / plan.steps))
+    blend = jax.jit(lambda new, old: optax.incremental_update(new, old, min(10 / plan.steps, 1)))
 
     def track(progress):
         average[0] = blend(progress.params, average[0])
@@ -98,8 +109,9 @@ def train(splits, *, model, rate, clip="fixed", optimizer="sgd", bands=1, views=
         plan,
         clip=rule,
         loss_takes_key=bool(views),
-        microbatch_size=128 if model == "cnn" else None,
+        microbatch_size=128,
         callback=track,
+        secret=0,  # For an experiment only: whoever knows it can remove the noise.
         progress=False,
     )
     result = {"cpu_seconds": round(time.process_time() - start), "bands": plan.bands}
@@ -118,23 +130,20 @@ def main():
     args = parser.parse_args()
     done = json.loads(args.out.read_text()) if args.out.exists() else {}
     (images, labels), test = (fashion_mnist.load(args.folder, s) for s in ("train", "t10k"))
-    pixels = {
+    splits = {
         "train": (images[:TRAIN], labels[:TRAIN]),
         "validation": (images[TRAIN:], labels[TRAIN:]),
         "test": test,
     }
-    inputs = {"cnn": pixels}
 
-    print("| Model and mechanism | Learning rates | Validation | Test |\n|---|---|---|---|")
+    print("| Mechanism | Learning rates | Validation | Test |\n|---|---|---|---|")
     for row in args.rows:
-        model, changes, rates = ROWS[row]
+        changes, rates = ROWS[row]
         runs = {}
         for rate in rates:
-            settings = {"model": model, "rate": rate, **changes}
+            settings = {"rate": rate, **changes}
             if (name := json.dumps(settings, sort_keys=True)) not in done:
-                if model not in inputs:
-                    inputs[model] = {k: (scattering.features(x), y) for k, (x, y) in pixels.items()}
-                done[name] = train(inputs[model], **settings)
+                done[name] = train(splits, **settings)
                 args.out.write_text(json.dumps(done, indent=1) + "\n")
             runs[rate] = done[name]
         best = max(runs, key=lambda rate: runs[rate]["validation"])

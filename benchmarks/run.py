@@ -34,6 +34,9 @@ def hardware() -> dict[str, Any]:
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         cpu = next(line.partition(":")[2].strip() for line in lines if "model name" in line)
+        # Virtual machines give very different processors one name.
+        flags = next(line for line in lines if line.startswith("flags")).split()
+        cpu += next(f" ({name.upper()})" for name in ("avx512f", "avx2") if name in flags)
     device = jax.devices()[0]
     return {
         "platform": device.platform,

@@ -3,6 +3,7 @@
 import json
 import os
 
+import accuracy
 import contenders
 import jax
 import numpy as np
@@ -139,3 +140,14 @@ def test_the_first_case_of_each_study_fills_its_row(name):
     study = studies.studies(["cnn"])[name]
     case = study.cases[0]
     assert len(case) + len(study.measure(*case, 0)["cells"]) == len(study.header)
+
+
+@pytest.mark.slow
+def test_the_accuracy_study_learns_images_that_are_easy_to_tell_apart():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=2048, dtype=np.int32)
+    images = rng.integers(40, size=(2048, 28, 28, 1), dtype=np.uint8)
+    images[labels == 1, :14] += 200
+    held_out = images[:200], labels[:200]
+    splits = {"train": (images[200:], labels[200:]), "validation": held_out, "test": held_out}
+    assert accuracy.train(splits, rate=0.1, epochs=2, views=1)["test"] > 0.95

@@ -85,8 +85,8 @@ def test_with_a_secret_they_match_one_process(trained):
 
 def test_each_process_reads_only_its_own_rows(trained):
     first, second = findings(trained)
-    state = worker.PLAN.privatize(2.0, secret=7).init(worker.PARAMS)
-    batch = next(worker.PLAN.batches(np.arange(worker.PLAN.dataset_size), state))
+    state = worker.FULL.privatize(2.0, secret=7).init(worker.PARAMS)
+    batch = next(worker.FULL.batches(np.arange(worker.FULL.dataset_size), state))
     assert first["read"] + second["read"] == batch.examples[batch.mask].tolist()
     assert all(0 < len(found["read"]) == found["own rows"] for found in (first, second))
 

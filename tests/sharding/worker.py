@@ -26,6 +26,8 @@ LOSS, PARAMS, DATA = layouts.mlp(96)
 SHAPE = {"dataset_size": 96, "batch_size": 12, "steps": 6, "delta": 1e-5}
 PLAN = jdp.Plan(**SHAPE, noise_multiplier=1.0)
 BANDED = jdp.Plan(**SHAPE, noise_multiplier=1.0, bands=2)
+# Its batches are full enough that no process holds only padding.
+FULL = jdp.Plan(**{**SHAPE, "batch_size": 80}, noise_multiplier=1.0)
 OPTIMIZER = optax.sgd(0.3, momentum=0.5)
 
 
@@ -90,8 +92,8 @@ def train():
     with jax.set_mesh(mesh):
         under_mesh = [np.asarray(f(placed).key).tolist() for f in (init, init.__wrapped__)]
 
-    source, state = Watched([]), PLAN.privatize(2.0, secret=7).init(PARAMS)
-    batches = PLAN.batches(source, state, sharding=NamedSharding(mesh, P("data")))
+    source, state = Watched([]), FULL.privatize(2.0, secret=7).init(PARAMS)
+    batches = FULL.batches(source, state, sharding=NamedSharding(mesh, P("data")))
     source.read.clear()
     own_rows = sum(int(shard.data.sum()) for shard in next(batches).mask.addressable_shards)
     return {
