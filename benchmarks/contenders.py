@@ -86,7 +86,7 @@ CONTENDERS = {
         "jax_privacy",
         {
             f"microbatch {size or 'none'}": partial(with_jax_privacy, microbatch_size=size)
-            for size in (None, 8, 1)
+            for size in (1, 8, None)
         },
     ),
     "opacus": Contender(

@@ -20,7 +20,17 @@ from typing import Any
 import jax
 import psutil
 from contenders import CONTENDERS, batch_size, non_private, warm_up
-from timing import COLUMNS, Step, attempt, cells, compare, isolated, print_table, problem
+from timing import (
+    COLUMNS,
+    Step,
+    attempt,
+    cells,
+    compare,
+    isolated,
+    print_table,
+    problem,
+    require_a_chance,
+)
 from workloads import WORKLOADS
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -68,6 +78,8 @@ def measure_settings(
         "parameter_bytes": sum(x.nbytes for x in jax.tree.leaves(workload.params)),
     }
 
+    results: dict[str, dict[str, Any]] = {}
+
     def one(build: Callable[..., Step]) -> dict[str, Any]:
         gc.collect()  # Frees what the previous setting held.
         if contender == "opacus":  # It compiles nothing, and needs to know which twin to build.
@@ -75,9 +87,13 @@ def measure_settings(
         else:
             warm_up(build)
             step = build(workload)
+        if times := [result["seconds"] for result in results.values() if not problem(result)]:
+            require_a_chance(step, min(times))
         return compare(baseline, step, seconds) | sizes
 
-    return {name: attempt(one, CONTENDERS[contender].settings[name]) for name in names}
+    for name in names:
+        results[name] = attempt(one, CONTENDERS[contender].settings[name])
+    return results
 
 
 def fastest(settings: dict[str, dict[str, Any]]) -> dict[str, Any]:

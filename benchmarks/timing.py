@@ -19,6 +19,7 @@ import psutil
 MIN_ROUNDS = 3
 MIN_SAMPLE_SECONDS = 0.05  # Quicker steps are timed several at once, to hide dispatch latency.
 USABLE_MEMORY = 0.8
+LONG_STEP_SECONDS = 5
 
 
 class Skipped(Exception):
@@ -69,6 +70,13 @@ def _seconds_per_step(step: Step, steps: int) -> float:
     start = time.perf_counter()
     step.run(steps)
     return (time.perf_counter() - start) / steps
+
+
+def require_a_chance(step: Step, best_seconds: float) -> None:
+    """Raises `Skipped` if one step is so far behind the best that timing it would waste minutes."""
+    seconds = _seconds_per_step(step, 1)
+    if seconds > max(3 * best_seconds, LONG_STEP_SECONDS):
+        raise Skipped(f"far slower: one step took {seconds:.1f} s, against {best_seconds:.2f} s")
 
 
 def interleave(steps: Sequence[Step], seconds: float) -> np.ndarray:

@@ -30,6 +30,11 @@ def test_the_ratio_is_paired_and_per_step(monkeypatch):
     assert result["rounds"] > timing.MIN_ROUNDS
     assert timing.compare(lasting(5), lasting(50), seconds=2)["rounds"] == timing.MIN_ROUNDS
 
+    timing.require_a_chance(lasting(50), best_seconds=20)
+    timing.require_a_chance(lasting(1), best_seconds=0.01)
+    with pytest.raises(timing.Skipped, match=r"50\.0 s, against 10\.00 s"):
+        timing.require_a_chance(lasting(50), best_seconds=10)
+
 
 def test_a_peer_counts_at_its_fastest_setting():
     settings = {"a": {"skipped": "won't fit"}, "b": {"ratio": 9.0}, "c": {"ratio": 2.0}}
