@@ -639,7 +639,7 @@ def test_explain_does_not_blame_an_added_matrix_on_the_layers_after_it():
     explanation = jdp.explain(loss, params, floats(2, 4, 3, D))
     assert explanation.rows == (
         ("positions", (3, D), "dense", 4 * 3 * D, "its gradient has no smaller factors"),
-        ("w", (D, D), "factored", 4 * 3 * 2 * D, "3 positions"),
+        ("w", (D, D), "factored", 4 * 3 * 2 * D, "used at 3 positions"),
     )
     assert "576 bytes an example, against 1,216" in str(explanation)
     assert explanation._repr_html_().count("<tr>") == 3
