@@ -27,14 +27,14 @@ TRAIN, BATCH = 55_000, 1024
 # Each row's changes to four epochs of DP-SGD on the shallow CNN, and the learning rates to try.
 ROWS = {
     "DP-SGD": ({}, (0.2, 0.4, 0.8)),
-    "Automatic clipping": ({"clip": "automatic"}, (0.2, 0.4)),
+    "Automatic clipping": ({"clip": "automatic"}, (0.2, 0.4, 0.8)),
     "Adaptive clipping": ({"clip": "adaptive"}, (0.03, 0.1)),
-    "Per-layer clipping": ({"clip": "per layer"}, (0.4, 0.8)),
-    "Correlated noise": ({"bands": "auto"}, (0.4, 0.8)),
-    "Two shifted views": ({"views": 2}, (0.4,)),
-    "Adam": ({"optimizer": "adam"}, (3e-3, 1e-2)),
+    "Per-layer clipping": ({"clip": "per layer"}, (0.8,)),
+    "Correlated noise": ({"bands": "auto"}, (0.8,)),
+    "Two shifted views": ({"views": 2}, (0.8,)),
+    "Adam": ({"optimizer": "adam"}, (1e-2, 3e-2)),
     "Corrected Adam": ({"optimizer": "corrected"}, (1e-3, 3e-3)),
-    "Correlated noise, 12 epochs": ({"bands": "auto", "epochs": 12}, (0.3,)),
+    "Correlated noise, 12 epochs": ({"bands": "auto", "epochs": 12}, (0.4,)),
     "DP-SGD on the small tanh CNN": ({"model": "small"}, (0.4,)),
 }
 

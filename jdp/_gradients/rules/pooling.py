@@ -31,7 +31,8 @@ def max_pool_gradient(
         raise Declined
 
     zero, padding = operand.dtype.type(0), params["padding"]
-    padded = lax.pad(operand, operand.dtype.type(-jnp.inf), [(*edges, 0) for edges in padding])
+    margins = [(low, high, 0) for low, high in padding]
+    padded = lax.pad(operand, operand.dtype.type(-jnp.inf), margins)
     reach = [(size - 1) * stride + 1 for size, stride in zip(cotangent.shape, strides, strict=True)]
     offsets = list(itertools.product(*map(range, window)))
 
