@@ -28,7 +28,7 @@ TRAIN, BATCH = 55_000, 1024
 ROWS = {
     "DP-SGD": ({}, (0.2, 0.4, 0.8)),
     "Automatic clipping": ({"clip": "automatic"}, (0.2, 0.4, 0.8)),
-    "Adaptive clipping": ({"clip": "adaptive"}, (0.03, 0.1)),
+    "Adaptive clipping": ({"clip": "adaptive"}, (0.03, 0.1, 0.8)),
     "Per-layer clipping": ({"clip": "per layer"}, (0.8,)),
     "Correlated noise": ({"bands": "auto"}, (0.8,)),
     "Two shifted views": ({"views": 2}, (0.8,)),
