@@ -55,11 +55,12 @@ class ScaledBlock:
 def normalise(array: jax.Array, first_axis: int) -> tuple[jax.Array, jax.Array]:
     """Splits an array into a finite one and its L1 norm over the axes from `first_axis` on."""
     lead, rest = array.shape[:first_axis], array.shape[first_axis:]
-    # A layer's own product reads these same rows, so XLA can compute them once for both.
+    # A layer's own product reads these same rows, so XLA can compute them once for both. The
+    # barrier keeps it from undoing the reshape.
     rows = lax.optimization_barrier(array.reshape(math.prod(lead), *rest))
     size = per_example(jnp.abs(rows))
-    # A second `abs` would be merged with the first, which XLA would then write out to memory.
     divisor = column(size, rows)
+    # A second `abs` would be merged with the first, which XLA would then write out to memory.
     usable = (-2 * divisor < rows) & (rows < 2 * divisor)
     unit = jnp.where(usable, rows, 0) / jnp.where(usable, divisor, 1)
     # The compiler must not compute this twice, perhaps with different rounding. On a CPU it fuses
