@@ -37,9 +37,11 @@ _CLIPPING = {
 
 
 def _one_of(**pair: Any) -> None:
-    if sum(value is not None for value in pair.values()) != 1:
+    count = sum(value is not None for value in pair.values())
+    if count != 1:
         given = " and ".join(f"{name}={value!r}" for name, value in pair.items())
-        raise ValueError(f"Give exactly one of {' and '.join(pair)}, but got {given}.")
+        fix = " With dataclasses.replace, pass None for the one to work out anew." if count else ""
+        raise ValueError(f"Give exactly one of {' and '.join(pair)}, but got {given}.{fix}")
 
 
 @dataclasses.dataclass(frozen=True, init=False)

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import math
 import pickle
 
@@ -60,6 +61,16 @@ def test_calibration_gives_a_short_multiplier_within_a_percent(target):
     assert 0.99 * target <= plan.epsilon <= target
     assert plan.noise_multiplier == float(f"{plan.noise_multiplier:.4g}")
     assert plan == toy.plan(noise_multiplier=plan.noise_multiplier, steps=100)
+
+
+def test_replacing_a_field_needs_to_know_whether_epsilon_or_the_noise_gives_way():
+    with pytest.raises(ValueError, match=r"dataclasses\.replace, pass None"):
+        dataclasses.replace(PLAN, steps=40)
+    same_noise = dataclasses.replace(PLAN, steps=40, epsilon=None)
+    assert same_noise.epsilon == epsilon(40) > PLAN.epsilon
+    same_budget = dataclasses.replace(PLAN, steps=40, noise_multiplier=None)
+    assert same_budget.epsilon <= PLAN.epsilon
+    assert same_budget.noise_multiplier > PLAN.noise_multiplier
 
 
 def test_a_delta_that_needs_no_noise_is_refused():
