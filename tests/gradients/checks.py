@@ -20,9 +20,14 @@ def cases(default):
     return int(os.environ.get("JDP_CASES", default))
 
 
-def quick(function):
-    """`jax.jit` without the optimisation of machine code, which tiny programs don't repay."""
+def quick(function, *, simplify=True):
+    """`jax.jit` without the optimisation of machine code, which tiny programs don't repay.
+
+    Without `simplify`, XLA's algebraic rewrites are off too, so the program runs as written.
+    """
     options = {"xla_backend_optimization_level": 0}
+    if not simplify:
+        options["xla_disable_hlo_passes"] = "algsimp"
     if jax.__version_info__ < (0, 11):
         options["xla_cpu_use_fusion_emitters"] = False
     return jax.jit(function, compiler_options=options)
@@ -38,7 +43,7 @@ def loop(loss, params, batch, float64=True):
         with jax.numpy_dtype_promotion("standard"):
             if float64:
                 params, batch = jax.tree.map(widen, (params, batch))
-            grad, batch = quick(jax.grad(loss)), jax.device_get(batch)
+            grad, batch = quick(jax.grad(loss), simplify=False), jax.device_get(batch)
             rows = range(len(jax.tree.leaves(batch)[0]))
             grads = [grad(params, jax.tree.map(lambda x, i=i: x[i], batch)) for i in rows]
         return [[np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(g)] for g in grads]

@@ -3,12 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import reference
 from gradients.checks import cases, floats, loop, quick
 from jax import lax
 
 import jdp
 
+SEEDS, SHARE = range(cases(6)), 50
 D = 24
 SHAPES = [
     (D, D),
@@ -151,38 +153,31 @@ def run(seed):
     def compute(params, batch):
         grads = jdp.per_example_grad(loss)(params, batch)
         factored[:] = ["factored" in repr(node) for node in grads]
-        grouped = jdp.grouped_grad(loss, group_size=[None, 1, 3][seed % 3])
-        first = grouped(params, jax.tree.map(lambda x: x[0], batch))
-        total = reference.noiseless_sum(grads, params, clip)
-        return jdp.norms(grads), jdp.to_dense(grads), total, first
+        return jdp.norms(grads), jdp.to_dense(grads), reference.noiseless_sum(grads, params, clip)
 
-    got_norms, dense, total, first = compute(params, batch)
-    if not np.allclose(got_norms, norms, rtol=1e-4, atol=0):
-        # XLA can miscompile the loop's own program: a look-up in a dynamic slice whose start is
-        # out of range, as in seed 503. One operation at a time is slower, but decides.
-        with jax.disable_jit():
-            expected = loop(loss, params, batch)
-            row = jax.tree.map(lambda x: x[0], batch)
-            first = jdp.grouped_grad(loss, group_size=[None, 1, 3][seed % 3])(params, row)
-        norms = np.array([reference.norm(leaves) for leaves in expected])
+    got_norms, dense, total = compute(params, batch)
     stacked = [np.stack(column) for column in zip(*expected, strict=True)]
     np.testing.assert_allclose(got_norms, norms, rtol=1e-4)
     reference.assert_close(dense, stacked)
     reference.assert_close(total, reference.clip_and_sum(expected, clip))
-    reference.assert_close(first, expected[0])
+
+    # The XLA of JAX 0.10.2 merges nested dynamic slices without clamping the first one's start,
+    # which changes the loss itself where it is not under `vmap`, as in seed 503.
+    grouped = jdp.grouped_grad(loss, group_size=[None, 1, 3][seed % 3])
+    grouped = quick(grouped, simplify=jax.__version_info__ >= (0, 12))
+    reference.assert_close(grouped(params, jax.tree.map(lambda x: x[0], batch)), expected[0])
     return any(flag and grad.any() for flag, grad in zip(factored, stacked, strict=True))
 
 
-def test_random_programs_equal_the_loop():
-    count, factored, failures = cases(6), 0, {}
-    for seed in range(count):
+@pytest.mark.parametrize("first", SEEDS[::SHARE])
+def test_random_programs_equal_the_loop(first):
+    seeds, factored, failures = SEEDS[first : first + SHARE], 0, {}
+    for seed in seeds:
         try:
             factored += run(seed)
         except Exception as error:
             failures[seed] = error
-            print(f"seed {seed}: {error!r:.400}", flush=True)
-        if seed % 50 == 49:
-            jax.clear_caches()
-            print(f"{seed + 1} programs, {factored} factored, {len(failures)} failed", flush=True)
+    jax.clear_caches()
+    print(f"Seeds {seeds[0]} to {seeds[-1]}: {factored} factored, {len(failures)} failed")
     assert not failures
-    assert factored >= count / 3
+    assert factored >= len(seeds) // 3
