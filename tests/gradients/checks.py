@@ -28,12 +28,12 @@ def quick(function, *, simplify=True):
     options = {"xla_backend_optimization_level": 0}
     if not simplify:
         options["xla_disable_hlo_passes"] = "algsimp"
-    if jax.__version_info__ < (0, 11):
+    elif jax.__version_info__ < (0, 11):  # The older emitters rely on those rewrites.
         options["xla_cpu_use_fusion_emitters"] = False
     return jax.jit(function, compiler_options=options)
 
 
-def loop(loss, params, batch, float64=True):
+def loop(loss, params, batch, float64=True, simplify=True):
     """Each example's gradient leaves in float64, from `jax.grad` on one example at a time."""
 
     def widen(x):
@@ -43,7 +43,7 @@ def loop(loss, params, batch, float64=True):
         with jax.numpy_dtype_promotion("standard"):
             if float64:
                 params, batch = jax.tree.map(widen, (params, batch))
-            grad, batch = quick(jax.grad(loss), simplify=False), jax.device_get(batch)
+            grad, batch = quick(jax.grad(loss), simplify=simplify), jax.device_get(batch)
             rows = range(len(jax.tree.leaves(batch)[0]))
             grads = [grad(params, jax.tree.map(lambda x, i=i: x[i], batch)) for i in rows]
         return [[np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(g)] for g in grads]

@@ -145,7 +145,10 @@ def program(seed):
 def run(seed):
     """Checks one program, and returns whether a parameter that it uses was factored."""
     loss, params, batch = program(seed)
-    expected = loop(loss, params, batch)
+    # The XLA of JAX 0.10.2 merges nested dynamic slices without clamping the first one's start,
+    # which changes the loss itself where it is not under `vmap`, as in seed 503.
+    simplify = jax.__version_info__ >= (0, 12)
+    expected = loop(loss, params, batch, simplify=simplify)
     norms, factored = np.array([reference.norm(leaves) for leaves in expected]), []
     clip = float(np.median(norms)) or 1.0
 
@@ -161,10 +164,7 @@ def run(seed):
     reference.assert_close(dense, stacked)
     reference.assert_close(total, reference.clip_and_sum(expected, clip))
 
-    # The XLA of JAX 0.10.2 merges nested dynamic slices without clamping the first one's start,
-    # which changes the loss itself where it is not under `vmap`, as in seed 503.
-    grouped = jdp.grouped_grad(loss, group_size=[None, 1, 3][seed % 3])
-    grouped = quick(grouped, simplify=jax.__version_info__ >= (0, 12))
+    grouped = quick(jdp.grouped_grad(loss, group_size=[None, 1, 3][seed % 3]), simplify=simplify)
     reference.assert_close(grouped(params, jax.tree.map(lambda x: x[0], batch)), expected[0])
     return any(flag and grad.any() for flag, grad in zip(factored, stacked, strict=True))
 
