@@ -6,6 +6,7 @@ speed and never correctness.
 """
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,7 +64,7 @@ def _apply(eqn: core.JaxprEqn, inputs: list[Value], settings: Settings) -> list[
     if settings.grouping:
         arrays = compat.bind(eqn, [value.array for value in inputs])
     else:
-        arrays = isolation.bind(eqn, inputs)
+        arrays = isolation.bind(eqn, inputs, functools.partial(interpret, settings=settings))
     outputs = [Value(array, common=common) for array in arrays]
     if not all(map(_is_real, eqn.outvars)):
         return outputs

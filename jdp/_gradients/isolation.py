@@ -1,39 +1,138 @@
-"""Keeps one example's NaN or infinity from reaching the others.
+"""Evaluates the few primitives that would let one example reach another under `vmap`.
 
-When both operands of a convolution depend on the example, `vmap` makes the examples groups of one
-convolution. XLA may compute that as an ungrouped one with zeros between the groups, and 0 × NaN is
-NaN. One bad record would then cancel the whole batch, and so move the sum by many times the bound.
+- When both operands of a convolution depend on the example, `vmap` makes the examples groups of one
+  convolution. XLA may compute that as an ungrouped one with zeros between the groups, and 0 × NaN
+  is NaN. One bad record would then cancel the whole batch.
+- The "rbg" random generators draw every row from the first row's key. One record would then set
+  the randomness of the whole batch.
+
+Either would move the sum by many times the bound.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.extend import core
+from jax.extend.core import primitives
 
 from jdp._gradients import compat
 from jdp._gradients.lazy import Value
 
+Run = Callable[[Any, Sequence[Value]], list[Value]]
 
-def hides_convolution(eqn: core.JaxprEqn) -> bool:
+_KEYED = (
+    primitives.random_bits_p,
+    primitives.random_fold_in_p,
+    primitives.random_gamma_p,
+    primitives.random_split_p,
+)
+
+
+def _shares_randomness(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive in _KEYED:
+        return "rbg" in str(getattr(eqn.invars[0].aval, "dtype", ""))
+    return eqn.primitive is lax.rng_bit_generator_p
+
+
+def hides_a_leak(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation holds a program with one of those primitives."""
     return any(
-        inner.primitive is lax.conv_general_dilated_p or hides_convolution(inner)
+        inner.primitive is lax.conv_general_dilated_p
+        or _shares_randomness(inner)
+        or hides_a_leak(inner)
         for jaxpr in core.jaxprs_in_params(eqn.params)
         for inner in jaxpr.eqns
     )
 
 
-def bind(eqn: core.JaxprEqn, inputs: Sequence[Value]) -> list[Any]:
-    """Evaluates an equation so that, under `vmap`, each row depends on its own example alone."""
-    arrays = [value.array for value in inputs]
-    if hides_convolution(eqn) and not all(value.common for value in inputs):
-        return list(jax.custom_batching.sequential_vmap(lambda xs: compat.bind(eqn, xs))(arrays))
-    if eqn.primitive is not lax.conv_general_dilated_p or any(value.common for value in inputs):
+def _convolve(eqn: core.JaxprEqn, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    """Convolves all examples' finite entries at once, and settles the others' results apart."""
+
+    def plain(pair: Sequence[jax.Array]) -> Any:
+        return compat.bind(eqn, pair)[0]
+
+    finite = jnp.isfinite(lhs), jnp.isfinite(rhs)
+    result = plain([jnp.where(finite[0], lhs, 0), jnp.where(finite[1], rhs, 0)])
+    good = finite[0].all() & finite[1].all()
+    _, rhs_spec, out_spec = eqn.params["dimension_numbers"]
+    window = math.prod(rhs.shape[axis] for axis in rhs_spec[2:])
+    if window >= math.prod(result.shape[axis] for axis in out_spec[2:]):
+        # As in a kernel's gradient, where one non-finite entry cancels the example in any case.
+        return jnp.where(good, result, jnp.nan)
+
+    # A filter slides over a signal, and the model may go on to drop the entries that it spoils.
+    apart = custom_vmap(lambda _, pair: plain(pair))
+
+    @apart.def_vmap
+    def only_if_needed(rows: int, batched: list[Any], good: Any, pair: Any) -> tuple[Any, bool]:
+        def row(i: jax.Array) -> Any:
+            return plain(
+                [x[i] if mapped else x for x, mapped in zip(pair, batched[1], strict=True)]
+            )
+
+        def one_by_one() -> Any:
+            return lax.map(row, jnp.arange(rows))
+
+        like = jax.eval_shape(one_by_one)
+        return lax.cond(good.all(), lambda: jnp.zeros_like(like), one_by_one), True
+
+    return jnp.where(good, result, apart(good, lax.stop_gradient([lhs, rhs])))
+
+
+def _arrays(run: Run, jaxpr: Any, inputs: Sequence[Value]) -> list[Any]:
+    return [output.array for output in run(jaxpr, inputs)]
+
+
+def _cond(eqn: core.JaxprEqn, inputs: list[Value], run: Run) -> list[Any]:
+    index, *operands = inputs
+
+    def branch(jaxpr: Any) -> Callable[..., list[Any]]:
+        # Where examples may take different branches, `vmap` gives each its own copy of everything.
+        flags = [index.common and operand.common for operand in operands]
+        return lambda *xs: _arrays(
+            run, jaxpr, [Value(x, common=flag) for x, flag in zip(xs, flags, strict=True)]
+        )
+
+    branches = list(map(branch, eqn.params["branches"]))
+    return list(lax.switch(index.array, branches, *(operand.array for operand in operands)))
+
+
+def _while(eqn: core.JaxprEqn, inputs: list[Value], run: Run) -> list[Any]:
+    first = eqn.params["cond_nconsts"]
+    second = first + eqn.params["body_nconsts"]
+
+    def test(carry: list[Any]) -> Any:
+        return _arrays(run, eqn.params["cond_jaxpr"], [*inputs[:first], *map(Value, carry)])[0]
+
+    def body(carry: list[Any]) -> list[Any]:
+        return _arrays(run, eqn.params["body_jaxpr"], [*inputs[first:second], *map(Value, carry)])
+
+    return lax.while_loop(test, body, [value.array for value in inputs[second:]])
+
+
+def bind(eqn: core.JaxprEqn, inputs: Sequence[Value], run: Run) -> list[Any]:
+    """Evaluates an equation so that, under `vmap`, each row depends on its own example alone.
+
+    `run` evaluates a program that the equation holds, in the same way.
+    """
+    arrays, shared = [value.array for value in inputs], [value.common for value in inputs]
+    if all(shared):
         return compat.bind(eqn, arrays)
-    if not jnp.issubdtype(arrays[0].dtype, jnp.inexact):
+    if eqn.primitive is lax.conv_general_dilated_p:
+        if any(shared) or not jnp.issubdtype(arrays[0].dtype, jnp.inexact):
+            return compat.bind(eqn, arrays)
+        return [_convolve(eqn, *arrays)]
+    if not (_shares_randomness(eqn) or hides_a_leak(eqn)):
         return compat.bind(eqn, arrays)
-    finite = [jnp.isfinite(array) for array in arrays]
-    (result,) = compat.bind(eqn, [jnp.where(f, x, 0) for f, x in zip(finite, arrays, strict=True)])
-    return [jnp.where(finite[0].all() & finite[1].all(), result, jnp.nan)]
+    without_terms = [Value(value.array, common=value.common) for value in inputs]
+    if eqn.primitive is lax.cond_p and eqn.params.get("branches_platforms") is None:
+        return _cond(eqn, without_terms, run)
+    # A loop that `vmap` has already mapped may have a test for each row, which lax would refuse.
+    if eqn.primitive is lax.while_p and not eqn.params["cond_jaxpr"].out_avals[0].shape:
+        return _while(eqn, without_terms, run)
+    return list(sequential_vmap(lambda xs: compat.bind(eqn, xs))(arrays))

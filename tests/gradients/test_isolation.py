@@ -1,11 +1,12 @@
 """One example's values, or its randomness, never reach another's gradient."""
 
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from gradients.checks import floats
+from gradients.checks import compare, floats, quick
 from jax import lax
 
 import jdp
@@ -31,6 +32,16 @@ def under_cond(w, x):
     return lax.cond(x[0, 0, 0] > -10, convolve, lambda w, x: jnp.sum(w), w, x)
 
 
+def under_while(w, x):
+    """Equinox's differentiable loop, whose counters must stay the same for all examples."""
+
+    def body(carry):
+        return carry[0] + 1, carry[1] + convolve(w, x) / 2
+
+    start = 0, jnp.float32(0)
+    return eqxi.while_loop(lambda c: c[0] < 2, body, start, max_steps=2, kind="checkpointed")[1]
+
+
 @pytest.mark.parametrize(
     ("loss", "kernel"),
     [
@@ -39,6 +50,7 @@ def under_cond(w, x):
         (convolve, (3, 3, 1, 8)),
         (with_its_own_rule, (3, 3, 2, 4)),
         (under_cond, (3, 3, 2, 4)),
+        (under_while, (3, 3, 2, 4)),
     ],
 )
 def test_a_bad_example_leaves_the_others_alone(loss, kernel):
@@ -49,6 +61,44 @@ def test_a_bad_example_leaves_the_others_alone(loss, kernel):
         broken = np.array(batch)
         broken[0, 2, 2] = value
         reference.assert_close(step(broken), expected)
+
+
+def test_a_model_may_drop_the_entries_that_a_filter_spoils():
+    def loss(w, example):
+        return jnp.sin(jnp.clip(jnp.nan_to_num(jnp.convolve(*example, "same")), -9, 9) @ w).sum()
+
+    signals, filters = floats(0, 3, 2000), floats(1, 3, 64) / 8
+    signals[0, 100], signals[1, 7] = np.nan, np.inf
+    compare(loss, floats(2, 2000, 3) / 50, (signals, filters), float64=False)
+
+
+def bits(key):
+    return lax.rng_bit_generator(jax.random.key_data(key), (4,))[1] / 2.0**32
+
+
+DRAWS = {
+    "normal": lambda key: jax.random.normal(key, (4,)),
+    "split": lambda key: jax.random.uniform(jax.random.split(key)[1], (4,)),
+    "folded": lambda key: jax.random.uniform(jax.random.fold_in(key, 3), (4,)),
+    "gamma": lambda key: jax.random.gamma(key, 2.0, (4,)),
+    "bits": bits,
+    "cond": lambda key: lax.cond(bits(key)[0] > 0.5, bits, lambda key: -bits(key), key),
+    "while": lambda key: lax.while_loop(lambda x: x.sum() < 5, lambda x: x + bits(key), bits(key)),
+    "custom": lambda key: lax.custom_linear_solve(lambda x: x, jnp.ones(4), lambda *_: bits(key)),
+}
+
+
+@pytest.mark.parametrize(
+    ("draw", "impl"), [*((name, "rbg") for name in DRAWS), ("split", "unsafe_rbg")]
+)
+def test_a_key_made_from_one_record_draws_for_that_record_alone(draw, impl):
+    def loss(w, seed):
+        return w @ DRAWS[draw](jax.random.key(seed, impl=impl))
+
+    w, seeds = jnp.ones(4), jnp.arange(3)
+    found = quick(lambda seeds: jdp.to_dense(jdp.per_example_grad(loss)(w, seeds)))(seeds)
+    alone = quick(jax.grad(loss))
+    np.testing.assert_allclose(found, [alone(w, seed) for seed in seeds], rtol=1e-5)
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])

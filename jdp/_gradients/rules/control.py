@@ -29,7 +29,7 @@ def call(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret
 
 def custom(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
     """A function with its own derivative, which a backward rule may call for its products."""
-    if isolation.hides_convolution(eqn):
+    if isolation.hides_a_leak(eqn):
         return call(eqn, xs, settings, run)
     arrays = compat.bind(eqn, [x.array for x in xs])
     if eqn.effects:
