@@ -11,9 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jdp._factored import rounding
-from jdp._factored.blocks import (
-    is_index,
-)
+from jdp._factored.blocks import is_index
 from jdp._factored.scaled import (
     LEAST_SQUARE,
     Scaled,
@@ -29,8 +27,8 @@ from jdp._factored.scaled import (
 # A squared norm may fall this far short of its upper bound, so that ordinary norms stay exact.
 _TOLERANCE = 1.0015
 
-# No squared norm counts as less than this many roundings of the squared sum of its positions'
-# norms. The weighted sum rounds in proportion to that sum, and must stay far below the norm.
+# No squared norm counts as less than this many roundings of its squared span. The weighted sum
+# rounds in proportion to the span, and that must stay far below the norm.
 _LEAST_SHARE_IN_ROUNDINGS = 128
 
 
@@ -82,10 +80,14 @@ def _pair(
 
 
 def _square(block: ScaledBlock) -> tuple[Any, Any, Any]:
-    """A block's squared norm, a bound on its error, and the sum of its positions' norms."""
+    """A block's squared norm, a bound on its error, and its squared span.
+
+    The span is the norm that it would have if all the positions that add into the same entries
+    pointed the same way. Those of different layers, or of different rows of a table, never meet.
+    """
     if block.orthogonal:
-        lengths = _lengths(block.terms[0])
-        return per_example(jnp.square(lengths)), 0, per_example(lengths)
+        square = per_example(jnp.square(_lengths(block.terms[0])))
+        return square, 0, square
     own = [_grams(term, term) for term in block.terms]
     sized = [
         Scaled(tuple(_root_of_diagonal(gram) for gram, _ in grams), term.weight)
@@ -95,8 +97,8 @@ def _square(block: ScaledBlock) -> tuple[Any, Any, Any]:
     for i, j in itertools.combinations(range(len(sized)), 2):
         inner, error = _pair(_grams(block.terms[i], block.terms[j]), sized[i], sized[j])
         parts.append((2 * inner, 2 * error))
-    span = sum(per_example(math.prod(term.units, start=term.weight)) for term in sized)
-    return sum(inner for inner, _ in parts), sum(error for _, error in parts), span
+    spans = sum(math.prod(term.units, start=term.weight).sum(-1) for term in sized)
+    return sum(x for x, _ in parts), sum(error for _, error in parts), per_example(spans**2)
 
 
 def norms(blocks: list[ScaledBlock], common: Scaled | None, shape: tuple[int, ...]) -> jax.Array:
@@ -111,7 +113,7 @@ def norms(blocks: list[ScaledBlock], common: Scaled | None, shape: tuple[int, ..
     scale = jnp.clip(sum(weights, start=0 if common is None else common.weight), tiny, 0.5 / tiny)
     blocks = reweigh(blocks, lambda weight: weight / column(scale, weight))
     parts = zip(*map(_square, blocks), strict=True)
-    square, error, span = (functools.reduce(operator.add, part) for part in parts)
+    square, error, squared_span = (functools.reduce(operator.add, part) for part in parts)
     if common is not None:
         (unit,), weight = common.units, common.weight / scale
         size = weight * unit_length(unit, 0)
@@ -122,9 +124,10 @@ def norms(blocks: list[ScaledBlock], common: Scaled | None, shape: tuple[int, ..
             return jnp.sum(sum_blocks(weighted, shape, dtype) * unit)
 
         square += 2 * weight * jax.grad(inner_products)(factors) + size**2
+        span = jnp.sqrt(squared_span + tiny)
         error += 2 * sum(shape) * rounding.unit(dtype) * size * span
-        span += size
-    least = _LEAST_SHARE_IN_ROUNDINGS * rounding.unit(dtype) * jnp.square(span)
+        squared_span = jnp.square(span + size)
+    least = _LEAST_SHARE_IN_ROUNDINGS * rounding.unit(dtype) * squared_span
     upper = (square + error) / _TOLERANCE
     square = jnp.maximum(jnp.maximum(square, upper), least)
     return scale * jnp.sqrt(jnp.where(jnp.isnan(upper), jnp.nan, square))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from gradients.checks import cases, floats, private_step
+from gradients.checks import cases, check, floats, private_step
 from jax import lax
 
 import jdp
@@ -132,6 +132,18 @@ def test_float16_squares_do_not_underflow(loss):
     x = np.full((1, 100), 1e-2, np.float16)
     _, size = moved(loss, zeros(100, 100, np.float16), (x, x), 1e-3)
     assert size == pytest.approx(1e-3, rel=3e-3)  # Entries of 1e-5 are subnormal in float16.
+
+
+def test_positions_that_never_meet_do_not_inflate_the_norm():
+    def parts_of_rows(w, ids):
+        return jnp.sin(w[ids, :500]).sum() + 1e-3 * jnp.sum(w**2)
+
+    def many_layers(stack, x):
+        return jnp.sin(jnp.einsum("gti,gij->gtj", x, stack)).sum()
+
+    ids = np.arange(512, dtype=np.int32)[None] * 7
+    check(parts_of_rows, floats(0, 4000, 512), ids, {""})
+    check(many_layers, floats(0, 100_000, 8, 8) / 3, floats(1, 1, 100_000, 2, 8), {""})
 
 
 def test_ten_million_equal_entries():
