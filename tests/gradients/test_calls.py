@@ -38,6 +38,13 @@ def test_without_jit():
     np.testing.assert_allclose(jdp.norms(grads), quick(plain_norms)(PARAMS, BATCH), rtol=1e-5)
 
 
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        assert jax.eval_shape(norms, PARAMS, BATCH).shape == (3,)
+        example = jax.tree.map(lambda x: x[0], BATCH)
+        assert jax.eval_shape(jdp.grouped_grad(loss), PARAMS, example)["w"].shape == (12, 12)
+
+
 def test_under_vmap_over_parameters():
     ensemble = jax.tree.map(lambda x: np.stack([x, -0.5 * x]), PARAMS)
     got, wanted = (quick(jax.vmap(f, (0, None)))(ensemble, BATCH) for f in (norms, plain_norms))

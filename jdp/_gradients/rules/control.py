@@ -4,7 +4,7 @@ These get the interpreter as an argument, and evaluate the equation themselves.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +70,23 @@ def _added_to(before: Value, after: Value) -> Terms | None:
     return tuple(term for term in after.terms if not term.is_plain)
 
 
+class _Result(NamedTuple):
+    """What is known of a result of a scan's body, without the tracers that must not outlive it."""
+
+    terms: Terms | None
+    """Its terms, or for a carry those that a step adds. Factors hold their arrays' ids."""
+    common: bool
+    why: str | None
+
+
+def _by_id(terms: Terms | None, sources: dict[object, object]) -> Terms | None:
+    def hollow(term: Term) -> Term:
+        factors = tuple(f._replace(array=cast(Any, id(f.array))) for f in term.factors)
+        return term.replace(factors=factors, source=sources.setdefault(term.source, object()))
+
+    return None if terms is None else tuple(map(hollow, terms))
+
+
 class _Loop(NamedTuple):
     """A scan, less its carry and the arrays that it runs over."""
 
@@ -100,7 +117,16 @@ class _Loop(NamedTuple):
             ready = {id(array): x.array for array, x in zip(slices, xs, strict=True)}
             arrays = {id(f.array): f.array for ts in terms for t in ts or () for f in t.factors}
             fresh = {key: array for key, array in arrays.items() if key not in ready}
-            seen.update(ys=ys, terms=terms, ready=ready, fresh=list(fresh), slices=slices)
+            whys = [y.why for y in ys]
+            for i, (y, added) in enumerate(zip(ys[: len(carry)], terms, strict=False)):
+                if y.terms and added is None:
+                    whys[i] = "a loop does more to its gradient than add products to it"
+            sources: dict[object, object] = {}
+            results = [
+                _Result(_by_id(ts, sources), y.common, why)
+                for y, ts, why in zip(ys, terms, whys, strict=True)
+            ]
+            seen.update(results=results, ready=ready, fresh=list(fresh))
             return list(fresh.values()), [y.array for y in ys]
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
@@ -122,39 +148,37 @@ class _Loop(NamedTuple):
         whole = seen["ready"] | dict(zip(seen["fresh"], stacked, strict=True))
         steps = Label(length)
 
-        fixed = {id(constant.array) for constant in self.constants}
+        fixed: dict[Any, Any] = {id(constant.array): constant.array for constant in self.constants}
 
         def stack(term: Term) -> Term:
-            factors = (Factor(whole[id(f.array)], (steps, *f.labels), f.hot) for f in term.factors)
+            factors = (Factor(whole[f.array], (steps, *f.labels), f.hot) for f in term.factors)
             return term.replace(factors=tuple(factors))
 
         def add_up(term: Term) -> Term:
             """The sum over steps, which is taken at once if only one factor changes."""
-            changing = [f for f in term.factors if id(f.array) not in fixed]
+            changing = [f for f in term.factors if f.array not in fixed]
             if len(changing) != 1 or changing[0].hot:
                 return stack(term)
-            total = changing[0]._replace(array=widen(whole[id(changing[0].array)]).sum(0))
-            factors = (total if f is changing[0] else f for f in term.factors)
+            arrays = fixed | {changing[0].array: widen(whole[changing[0].array]).sum(0)}
+            factors = (f._replace(array=arrays[f.array]) for f in term.factors)
             return term.replace(factors=tuple(factors))
 
-        def final(place: int, array: Any, y: Value, added: Terms | None) -> Value:
-            if added is None:
-                why = "a loop does more to its gradient than add products to it"
-                return Value(array, why=why if y.terms else y.why)
-            terms = initial[place].as_terms() + tuple(map(add_up, added))
-            if added and self.merges(place, added):
+        def final(place: int, array: Any, y: _Result) -> Value:
+            if y.terms is None:
+                return Value(array, why=y.why)
+            terms = initial[place].as_terms() + tuple(map(add_up, y.terms))
+            if y.terms and self.merges(place, y.terms):
                 return Value(pack.evaluate(terms, array), terms)
             return Value(array, None if self.settings.grouping else terms)
 
-        def output(array: Any, y: Value, terms: Terms | None) -> Value:
-            if terms is not None:
-                terms = tuple(
-                    stack(t).replace(axes=(axis_of(steps), *t.axes), start=(0, *t.start))
-                    for t in terms
-                )
+        def output(array: Any, y: _Result) -> Value:
+            terms = y.terms and tuple(
+                stack(t).replace(axes=(axis_of(steps), *t.axes), start=(0, *t.start))
+                for t in y.terms
+            )
             return Value(array, terms, y.common, y.why)
 
-        results = zip([*carry, *outputs], seen["ys"], seen["terms"], strict=True)
+        results = zip([*carry, *outputs], seen["results"], strict=True)
         return [final(i, *r) if i < len(carry) else output(*r) for i, r in enumerate(results)]
 
 
