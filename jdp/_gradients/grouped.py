@@ -28,7 +28,8 @@ def grouped_grad(loss: Callable[..., Any], *, group_size: int | None = None) -> 
     The idea is from OpenAI's blocksparse LSTM.
 
     Args:
-        loss: A scalar function, differentiated with respect to its first argument.
+        loss: A scalar function, differentiated with respect to its first argument. If it cannot
+            be jitted, nothing is merged.
         group_size: How many steps go into one product; the last group may be short. By default
             all do, which keeps every step's cotangents in memory.
 
@@ -43,7 +44,10 @@ def grouped_grad(loss: Callable[..., Any], *, group_size: int | None = None) -> 
         def plain(params: Any) -> Any:
             return jax.grad(loss)(params, *args, **kwargs)
 
-        program = compat.trace(plain, params)
+        try:
+            program = compat.trace(plain, params)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            return plain(params)  # The loss reads values, which only works outside `jit`.
 
         def rewritten(params: Any) -> Any:
             outputs = interpret(program, list(map(Value, jax.tree.leaves(params))), settings)

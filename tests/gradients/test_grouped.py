@@ -193,3 +193,11 @@ def test_every_construct(name):
 def test_a_bad_group_size_is_refused(group_size):
     with pytest.raises((TypeError, ValueError), match="group_size"):
         jdp.grouped_grad(forward, group_size=group_size)
+
+
+@pytest.mark.parametrize("read", [lambda y: y if y.sum() > 0 else -y, lambda y: y[y > 0]])
+def test_a_loss_that_cannot_be_jitted(read):
+    def loss(w, x):
+        return jnp.sin(read(x @ w)).sum()
+
+    reference.assert_close(jdp.grouped_grad(loss)(W, X[0]), jax.grad(loss)(W, X[0]))
