@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+# A slice for each tap runs faster than one look-up, but beyond this many it takes long to compile.
+_MOST_SLICES = 32
+
 
 class Geometry(NamedTuple):
     """How a kernel's gradient reads an image shaped [copies, *spatial, channels]."""
@@ -25,6 +28,11 @@ class Geometry(NamedTuple):
         array = lax.pad(image, image.dtype.type(0), [(0, 0, 0), *self.padding, (0, 0, 0)])
         for i in reversed(range(rank)):
             step = self.position_steps[i]
+            if self.taps[i] > _MOST_SLICES:
+                rows = step * jnp.arange(self.positions[i], dtype=jnp.int32)[:, None]
+                rows += self.tap_steps[i] * jnp.arange(self.taps[i], dtype=jnp.int32)[None]
+                array = jnp.moveaxis(jnp.take(array, rows, 1 + i, mode="clip"), 2 + i, 1 + rank)
+                continue
             reach = (self.positions[i] - 1) * step + 1
             starts = range(0, self.taps[i] * self.tap_steps[i], self.tap_steps[i])
             slices = [lax.slice_in_dim(array, s, s + reach, step, axis=1 + i) for s in starts]

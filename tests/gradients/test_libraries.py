@@ -102,6 +102,8 @@ def test_linen_transformer_with_a_tied_embedding(make):
 CONVOLUTIONS = {
     "1d": (lambda: nn.Conv(D, (3,)), (4, D), True),
     "1d_causal_dilated": (lambda: nn.Conv(D, (2,), 1, "CAUSAL", 1, 2), (4, D), True),
+    "1d_long": (lambda: nn.Conv(D, (40,), 3, "VALID", 1, 2), (85, 2), True),
+    "2d_long": (lambda: nn.Conv(D, (33, 2), (2, 1), "VALID"), (35, 3, 1), True),
     "2d_strided": (lambda: nn.Conv(D, (3, 2), (2, 3)), (4, 5, D), True),
     "2d_input_dilated": (lambda: nn.Conv(D, (3, 3), 2, ((1, 0), (0, 2)), 2), (2, 2, D), True),
     "2d_cropped": (lambda: nn.Conv(D, (2, 2), 1, ((-1, 0), (1, -1))), (4, 3, D), True),
