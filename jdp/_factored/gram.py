@@ -98,7 +98,11 @@ def _square(block: ScaledBlock) -> tuple[Any, Any, Any]:
         inner, error = _pair(_grams(block.terms[i], block.terms[j]), sized[i], sized[j])
         parts.append((2 * inner, 2 * error))
     spans = sum(math.prod(term.units, start=term.weight).sum(-1) for term in sized)
-    return sum(x for x, _ in parts), sum(error for _, error in parts), per_example(spans**2)
+    return (
+        sum(x for x, _ in parts),
+        sum(error for _, error in parts),
+        per_example(jnp.square(spans)),
+    )
 
 
 def norms(blocks: list[ScaledBlock], common: Scaled | None, shape: tuple[int, ...]) -> jax.Array:

@@ -47,11 +47,14 @@ def _untangled(value: Value) -> Value:
 
 def _why(eqn: core.JaxprEqn, inputs: list[Value]) -> str | None:
     """Why the results of an equation that no rule took are dense."""
+    dtypes = [getattr(var.aval, "dtype", None) for var in eqn.outvars]
+    if any(dtype is not None and jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes):
+        return "its gradient comes from complex numbers"
     if eqn.primitive in (lax.dot_general_p, lax.conv_general_dilated_p):
         return None
     if any(core.jaxprs_in_params(eqn.params)) and "update_jaxpr" not in eqn.params:
         return f"its gradient comes out of `{eqn.primitive.name}`, which is not entered"
-    if any(value.terms for value in inputs):
+    if any(not term.activation for value in inputs for term in value.terms or ()):
         return f"its gradient passes through `{eqn.primitive.name}`, which needs the whole array"
     return next((value.why for value in inputs if value.why), None)
 
@@ -66,10 +69,8 @@ def _apply(eqn: core.JaxprEqn, inputs: list[Value], settings: Settings) -> list[
     else:
         arrays = isolation.bind(eqn, inputs, functools.partial(interpret, settings=settings))
     outputs = [Value(array, common=common) for array in arrays]
-    if not all(map(_is_real, eqn.outvars)):
-        return outputs
     rule = table.RULES.find(eqn.primitive)
-    if rule is not None:
+    if rule is not None and all(map(_is_real, eqn.outvars)):
         try:
             return list(map(_untangled, rule(eqn.params, inputs, outputs, settings)))
         except Declined as declined:

@@ -72,6 +72,8 @@ class Term:
     start: tuple[int, ...]
     common: bool = False
     """Whether this is one plain array that is the same for every example."""
+    activation: bool = False
+    """Whether it comes from a product with a weight, which must round as the model wrote it."""
     precision: Any = None
     source: object = dataclasses.field(default_factory=object)
     """A token shared by all the terms that descend from one equation."""
@@ -108,6 +110,17 @@ class Term:
         """The one factor that spans a label, or None if factors share it."""
         holders = [k for k, f in enumerate(self.factors) if label in f.labels or label is f.hot]
         return holders[0] if len(holders) == 1 else None
+
+    def smallest(self, spanning: Sequence[Label] = ()) -> int:
+        """The smallest float factor that spans the labels. Declines if there is none."""
+        fitting = [
+            k
+            for k, f in enumerate(self.factors)
+            if not f.hot and all(label in f.labels for label in spanning)
+        ]
+        if not fitting:
+            raise Declined
+        return min(fitting, key=lambda k: self.factors[k].array.size)
 
     @property
     def entries(self) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from jdp._factored.blocks import widen
 from jdp._gradients.lazy import Declined, Factor, Label, Term, axis_of, factor
 
 
@@ -38,6 +39,20 @@ def shift(term: Term, axis: int, by: int) -> Term:
     return term.replace(start=_with(term.start, axis, term.start[axis] + by))
 
 
+def _one_row(term: Term, label: Label, row: int) -> Term:
+    """A term at one index of a one-hot axis, which leaves a mask on its positions."""
+    (hot,) = (f for f in term.factors if f.hot is label)
+    axes = tuple(tuple(other for other in axis if other is not label) for axis in term.axes)
+    term = term.replace(factors=tuple(f for f in term.factors if f is not hot), axes=axes)
+    place = term.smallest(hot.labels)
+    old = term.factors[place]
+    array = jnp.where(hot.arranged(*([x] for x in old.labels)) == row, old.array, 0)
+    term = term.replace(factors=_with(term.factors, place, old._replace(array=array)))
+    for position in term.positions if term.is_plain else ():
+        term = term.relabel(position, [], lambda f, axis: widen(f.array).sum(axis))
+    return term
+
+
 def crop(term: Term, axis: int, low: int, high: int) -> Term | None:
     """The part of a term between two indices of an axis, or None if that is all zeros."""
     start, size = term.start[axis], term.shape[axis]
@@ -47,7 +62,7 @@ def crop(term: Term, axis: int, low: int, high: int) -> Term | None:
     if last - first < size:
         term, label = sole_label(term, axis)
         if term.is_hot(label) and last - first == 1:
-            raise Declined
+            return shift(_one_row(term, label, first), axis, first - low)
 
         def cut(f: Factor, place: int | None) -> Any:
             if place is None:
@@ -113,7 +128,7 @@ def reshape(term: Term, old: Sequence[int], new: Sequence[int]) -> Term:
             while size > 1:
                 label = queue.pop(0)
                 if size % label.size:
-                    if label.size % size or term.is_hot(label):
+                    if label.size % size:
                         raise Declined
                     term, label, minor = _split(term, label, size)
                     queue.insert(0, minor)
@@ -147,9 +162,16 @@ def _matching_axes(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[in
 
 def _split(term: Term, label: Label, size: int) -> tuple[Term, Label, Label]:
     major, minor = Label(size), Label(label.size // size)
+    for hot in term.factors:
+        if hot.hot is label:
+            within = Factor(
+                jnp.where(hot.array >= 0, hot.array % minor.size, -1), hot.labels, minor
+            )
+            term = term.replace(factors=(*term.factors, within))
 
     def change(f: Factor, place: int | None) -> Any:
-        assert place is not None
+        if place is None:
+            return f.array // minor.size
         shape = f.array.shape
         return f.array.reshape(*shape[:place], major.size, minor.size, *shape[place + 1 :])
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from gradients.checks import check, floats
+from gradients.checks import check, compare, floats
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import primitives
@@ -27,6 +27,8 @@ SHAPES = {
     "cube": (D, D, D),
     "table": (40, D),
     "long": (400, D),
+    "heads": (5, 8, D),
+    "row": (1, D),
     "down": (D, 6),
     "up": (6, D),
     "flat": (2 * D * D + D,),
@@ -194,6 +196,11 @@ def masked_weight(x, ids, w):
 
 
 @case("", "w")
+def product_written_as_a_sum(x, ids, w):
+    return (x[:, :, None] * w[None]).sum(1)
+
+
+@case("", "w")
 def normalised_weight(x, ids, w):
     return x @ (w / jnp.linalg.norm(w, axis=0, keepdims=True))
 
@@ -309,6 +316,44 @@ def sliced_table_tied(x, ids, table):
 @case("table")
 def flipped_and_padded_table(x, ids, table):
     return jnp.pad(table[::-1], ((2, 1), (0, 0)))[ids] * x
+
+
+@case("table")
+def table_scaled_by_row(x, ids, table):
+    return jnp.tanh((table / jnp.arange(1.0, 41)[:, None])[ids] + x) @ table.T
+
+
+@case("table")
+def table_masked_by_entry(x, ids, table):
+    return jnp.where(floats(98, 40, D) > 0, jnp.tanh(table), 0)[ids] * x
+
+
+@case("table")
+def padding_row(x, ids, table):
+    table = table.at[7].set(0).at[ids[1]].set(0)
+    return jnp.tanh(table[ids] + x) @ table.T
+
+
+@case("table", "row")
+def table_with_one_more_row(x, ids, table, row):
+    joined = jnp.concatenate([table[:7], row, table[7:]])
+    return jnp.tanh(joined[ids] + x) @ joined.T
+
+
+@case("heads")
+def tables_joined_by_a_reshape(x, ids, heads):
+    return heads.reshape(-1, D)[ids] * x
+
+
+@case("", "w")
+def weight_in_eight_bits(x, ids, w):
+    return x @ w.astype(jnp.float8_e4m3fn).astype(w.dtype)
+
+
+@case("", "w u")
+def complex_weight(x, ids, w, u):
+    weight = lax.complex(w, u)
+    return jnp.abs(x.astype(weight.dtype) @ weight)
 
 
 @case("stack")
@@ -516,6 +561,19 @@ def test_construct(name):
         check(*build(name))
 
 
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.bfloat16])
+def test_a_low_rank_activation_is_rounded_as_the_model_says(dtype):
+    def loss(params, x):
+        down, up, out = params
+        return jnp.vdot((x @ down @ up).astype(dtype).astype(x.dtype) @ out, x[:, :4])
+
+    def eighths(seed, *shape):  # Their products are exact, so only the cast rounds.
+        return np.round(8 * floats(seed, *shape)) / 8
+
+    params = eighths(0, 32, 2), eighths(1, 2, 32), eighths(2, 32, 4)
+    compare(loss, params, eighths(3, 3, 12, 32), tolerance=1e-5)
+
+
 @case("w")
 def _cast(x, ids, w):
     return x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16)
@@ -565,6 +623,8 @@ NEEDED_BY = {
     lax.dot_general_p: "dense_layer",
     lax.conv_general_dilated_p: "_convolved",
     lax.scatter_add_p: "indexing",
+    lax.scatter_p: "padding_row",
+    lax.select_n_p: "table_masked_by_entry",
     lax.dynamic_update_slice_p: "one_row",
     primitives.add_jaxvals_p: "tied_embedding",
     lax.add_p: "_named",
@@ -621,6 +681,9 @@ def test_a_case_turns_dense_without_its_rule(primitive, monkeypatch):
         ("long_recurrence", "w", "at 12 positions"),
         ("masked_weight", "w", "passes through `mul`"),
         ("normalised_weight", "w", "dense"),
+        ("product_written_as_a_sum", "w", "no smaller factors"),
+        ("weight_in_eight_bits", "w", "rounded to float8_e4m3fn"),
+        ("complex_weight", "u", "complex numbers"),
         ("cond_and_switch", "w", "`cond`"),
         ("weight_that_decays_in_the_carry", "w", "a loop does more"),
         ("frozen_weight_and_unused_parameter", "b", "does not depend on it"),

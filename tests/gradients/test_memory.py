@@ -29,6 +29,19 @@ def test_lora_never_holds_a_gradient_of_the_frozen_weight(merged):
     assert temporary_bytes(step, *arguments) < BATCH_OF_WEIGHTS / 8
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+def test_new_rows_of_a_frozen_table_never_hold_its_gradient(rows):
+    def step(frozen, new, batch):
+        def loss(new, ids):
+            table = jnp.concatenate([frozen, new])
+            return jnp.sin(jnp.tanh(table[ids]) @ table.T).sum()
+
+        return private_step(loss)(new, batch)
+
+    ids = jax.ShapeDtypeStruct((BATCH, 8), jnp.int32)
+    assert temporary_bytes(step, shaped(D, D), shaped(rows, D), ids) < BATCH_OF_WEIGHTS / 4
+
+
 def test_weight_decay_is_held_once_for_the_batch():
     def loss(w, x):
         states = lax.scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, x[0], x)[1]

@@ -55,6 +55,9 @@ def matrix(rng, params, ids):
             lambda w: w / 1.5,
             lambda w: w * jnp.linspace(0.5, 1.5, D, dtype=w.dtype)[pick(rng, None, (..., None))],
             lambda w: w * (1 + (ids[0] > 0) / 2).astype(w.dtype),
+            lambda w: w.at[pick(rng, 3, ids[0], ids, (..., ids[1]))].set(0),
+            lambda w: jnp.where(pick(rng, ids[1] > 0, np.tri(D, dtype=bool)), w, 0),
+            lambda w: jnp.concatenate([w[5:6] * 2, w[1:]]),
             lambda w: jnp.flip(w, pick(rng, 0, 1, (0, 1))),
             lambda w: jnp.roll(w, 5, pick(rng, 0, 1)),
             lambda w: lax.pad(w, w.dtype.type(0), [(2, -2, 0), (-1, 1, 0)]),
@@ -146,7 +149,7 @@ def run(seed):
     """Checks one program, and returns whether a parameter that it uses was factored."""
     loss, params, batch = program(seed)
     # The XLA of JAX 0.10.2 merges nested dynamic slices without clamping the first one's start,
-    # which changes the loss itself where it is not under `vmap`, as in seed 503.
+    # which changes the loss itself where it is not under `vmap`.
     simplify = jax.__version_info__ >= (0, 12)
     expected = loop(loss, params, batch, simplify=simplify)
     norms, factored = np.array([reference.norm(leaves) for leaves in expected]), []

@@ -1,4 +1,4 @@
-"""Rules for sums, scalings and casts."""
+"""Rules for sums, scalings, masks and casts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +13,16 @@ from jdp._gradients.rules.shapes import Params, terms_of
 
 
 def identity(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
-    """Casts and annotations. Factors keep their own dtype, and sums are at least float32."""
+    """Copies and annotations."""
     return [y._replace(terms=terms_of(x)) for x, y in zip(xs, ys, strict=True)]
+
+
+def cast(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
+    """Factors keep their own dtype, which skips a rounding to 16 bits or more, as XLA may too."""
+    dtype = ys[0].array.dtype
+    if xs[0].terms and jnp.finfo(dtype).bits < 16:
+        raise Declined(f"its gradient is rounded to {dtype}, entry by entry")
+    return identity(params, xs, ys, settings)
 
 
 def add(_: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
@@ -37,21 +45,9 @@ def _change(term: Term, place: int, new: Factor) -> Term:
     return term.replace(factors=(*term.factors[:place], new, *term.factors[place + 1 :]))
 
 
-def _smallest(term: Term, spanning: list[Label]) -> int:
-    """The smallest float factor that spans the labels."""
-    fitting = [
-        k
-        for k, f in enumerate(term.factors)
-        if not f.hot and all(label in f.labels for label in spanning)
-    ]
-    if not fitting:
-        raise Declined
-    return min(fitting, key=lambda k: term.factors[k].array.size)
-
-
 def negate(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
     def negated(term: Term) -> Term:
-        place = _smallest(term, [])
+        place = term.smallest()
         return _change(term, place, term.factors[place]._replace(array=-term.factors[place].array))
 
     return [ys[0]._replace(terms=tuple(map(negated, terms_of(xs[0]))))]
@@ -64,8 +60,21 @@ def subtract(params: Params, xs: list[Value], ys: list[Value], settings: Setting
     return add(params, [xs[0], *negate(params, [right], [right], settings)], ys, settings)
 
 
+def _at_rows(scale: Factor, term: Term) -> Factor:
+    """Reads a scale along a term's one-hot axes at the indices that the term holds."""
+    for hot in term.factors:
+        if hot.hot in scale.labels:
+            if any(label in scale.labels for label in hot.labels):
+                raise Declined
+            place = scale.labels.index(hot.hot)
+            rows = jnp.where(hot.array >= 0, hot.array, hot.hot.size)
+            array = jnp.take(scale.array, rows, place, mode="fill", fill_value=1)
+            scale = Factor(array, (*scale.labels[:place], *hot.labels, *scale.labels[place + 1 :]))
+    return scale
+
+
 def _scale(x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any]) -> list[Value]:
-    """Scales by an array that varies only along the axes of one factor."""
+    """Scales by an array that varies only along the axes of one factor, or those looked up."""
     if jnp.shape(x.array) != y.array.shape:
         raise Declined
     scale = widen(jnp.asarray(by.array))
@@ -73,18 +82,35 @@ def _scale(x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any]) 
 
     def scaled(term: Term) -> Term:
         labels = [label for axis in axes for label in term.axes[axis]]
-        place = _smallest(term, labels)
-        old, part = term.factors[place], factor(scale, ()).array
+        array = factor(scale, ()).array
         for axis in axes:
             start = term.start[axis]
-            part = jax.lax.slice_in_dim(part, start, start + term.shape[axis], axis=axis)
-        part = part.reshape([label.size for label in labels])
-        part = Factor(part, tuple(labels)).arranged(*([label] for label in old.labels))
-        dtype = working_dtype(old.array.dtype, part.dtype)
-        new = old._replace(array=operation(old.array.astype(dtype), part.astype(dtype)))
+            array = jax.lax.slice_in_dim(array, start, start + term.shape[axis], axis=axis)
+        part = Factor(array.reshape([label.size for label in labels]), tuple(labels))
+        part = _at_rows(part, term)
+        place = term.smallest(part.labels)
+        old = term.factors[place]
+        array = part.arranged(*([label] for label in old.labels))
+        dtype = working_dtype(old.array.dtype, array.dtype)
+        new = old._replace(array=operation(old.array.astype(dtype), array.astype(dtype)))
         return _change(term, place, new).replace(common=term.common and by.common)
 
     return [y._replace(terms=tuple(map(scaled, terms_of(x))))]
+
+
+def mask(x: Value, kept: Value, y: Value) -> list[Value]:
+    """Zeroes the entries for which a boolean array, which may broadcast, is false."""
+    kept = kept._replace(array=jnp.asarray(kept.array, jnp.float32))
+    return _scale(x, kept, y, lambda array, flags: jnp.where(flags > 0, array, 0))
+
+
+def select(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
+    which, *cases = xs
+    others = [k for k, case in enumerate(cases) if case.terms != ()]
+    if len(others) != 1 or not cases[others[0]].terms:
+        raise Declined
+    kept = which._replace(array=jnp.asarray(which.array, jnp.int32) == others[0])
+    return mask(cases[others[0]], kept, ys[0])
 
 
 def _outer(xs: list[Value], y: Value) -> list[Value]:
@@ -99,7 +125,7 @@ def _outer(xs: list[Value], y: Value) -> list[Value]:
     term = Term(tuple(map(own, xs)), axes, (0,) * len(axes), precision=exact)
     if y.common or not cost.worth_tracking(term.entries, y.array.size):
         raise Declined
-    return [y._replace(terms=(term,))]
+    return [y._replace(terms=(term.replace(activation=any(x.common for x in xs)),))]
 
 
 def multiply(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:

@@ -8,6 +8,7 @@ from jax import lax
 
 from jdp._gradients import windows
 from jdp._gradients.lazy import Declined, Label, Settings, Term, Terms, Value, axis_of, factor
+from jdp._gradients.rules import arithmetic
 from jdp._gradients.rules.shapes import Params, terms_of
 
 
@@ -51,6 +52,25 @@ def dynamic_update_slice(_: Params, xs: list[Value], ys: list[Value], __: Settin
         start, _valid = _clamp(starts[axis].array, shape[axis] - updates.array.shape[axis])
         terms = tuple(windows.as_rows(term, axis, shape[axis], start) for term in terms)
     return [ys[0]._replace(terms=terms)]
+
+
+def scatter(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
+    """Rows set to zero, which is the gradient of `table.at[0].set(0)`."""
+    operand, indices, updates = xs
+    numbers = params["dimension_numbers"]
+    by_row = set(numbers.scatter_dims_to_operand_dims) == set(numbers.inserted_window_dims)
+    if not operand.terms or updates.terms != () or numbers.operand_batching_dims or not by_row:
+        raise Declined
+    shape, window = list(operand.array.shape), list(updates.array.shape)
+    whole = [axis for axis in range(len(shape)) if axis not in numbers.inserted_window_dims]
+    for axis, source in zip(whole, numbers.update_window_dims, strict=True):
+        if window[source] == shape[axis]:
+            shape[axis] = window[source] = 1
+    rows = factor(indices.array, ()).array
+    kept = lax.scatter(
+        jnp.ones(shape, bool), rows, jnp.zeros(window, bool), numbers, mode=params["mode"]
+    )
+    return arithmetic.mask(operand, Value(kept, common=indices.common), ys[0])
 
 
 def scatter_add(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:

@@ -7,10 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jdp._gradients import windows
+from jdp._gradients import pack, windows
 from jdp._gradients.lazy import Declined, Factor, Label, Settings, Term, Terms, Value
 
 Params = dict[str, Any]
+
+# A part that is at most this share of an array is computed from its terms, not cut from the whole.
+_SMALL_PART = 1 / 8
 
 
 def terms_of(value: Value) -> Terms:
@@ -31,6 +34,16 @@ def _reshape(terms: Terms, old: Sequence[int], new: Sequence[int]) -> Terms:
 def _crop(terms: Terms, axis: int, low: int, high: int) -> Terms:
     cropped = (windows.crop(term, axis, int(low), int(high)) for term in terms)
     return tuple(term for term in cropped if term is not None)
+
+
+def _part(x: Value, y: Value, terms: Terms, settings: Settings) -> Value:
+    """A part of `x`. If it ends up dense, as a few new rows of a frozen table do, `x` need not."""
+    size, whole = jnp.size(x.array), terms_of(x)
+    held = sum(term.entries for term in whole if not term.common)
+    as_written = settings.grouping or y.common or any(term.activation for term in whole)
+    if terms and held < size and y.array.size <= _SMALL_PART * size and not as_written:
+        return y._replace(array=pack.evaluate(terms, y.array), terms=terms)
+    return y._replace(terms=terms)
 
 
 def transpose(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
@@ -73,7 +86,7 @@ def reverse(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> li
     return [ys[0]._replace(terms=tuple(map(flip, terms_of(xs[0]))))]
 
 
-def slice_(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
+def slice_(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
     terms = terms_of(xs[0])
     if any(stride != 1 for stride in params["strides"] or ()):
         raise Declined
@@ -81,13 +94,13 @@ def slice_(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> lis
         zip(params["start_indices"], params["limit_indices"], strict=True)
     ):
         terms = _crop(terms, axis, *edges)
-    return [ys[0]._replace(terms=terms)]
+    return [_part(xs[0], ys[0], terms, settings)]
 
 
-def split(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
+def split(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
     edges = itertools.pairwise(itertools.accumulate(params["sizes"], initial=0))
     return [
-        y._replace(terms=_crop(terms_of(xs[0]), params["axis"], low, high))
+        _part(xs[0], y, _crop(terms_of(xs[0]), params["axis"], low, high), settings)
         for y, (low, high) in zip(ys, edges, strict=True)
     ]
 
