@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jdp._factored import rounding
 from jdp._factored.blocks import is_index
@@ -58,6 +59,10 @@ def _lengths(term: Scaled) -> jax.Array:
     return math.prod(lengths, start=term.weight)
 
 
+def _widths(term: Scaled) -> list[int]:
+    return [unit.shape[-1] for unit in term.units if not is_index(unit)]
+
+
 def _pair(
     grams: Sequence[tuple[jax.Array, float]], left: Scaled, right: Scaled
 ) -> tuple[jax.Array, jax.Array]:
@@ -70,11 +75,13 @@ def _pair(
     # Each Gram matrix's error times the largest that the others can be, then that of the sums.
     largest = [jnp.abs(gram) + error for (gram, _), error in zip(grams, errors, strict=True)]
     wrong = sum(math.prod(largest[:k] + largest[k + 1 :], start=e) for k, e in enumerate(errors))
-    steps = left.weight.shape[-1] + right.weight.shape[-1] + 8
+    stack = math.prod(left.weight.shape[1:-1])
+    steps = left.weight.shape[-1] + right.weight.shape[-1] + rounding.roundings(stack) + 8
     wrong += steps * rounding.unit(products.dtype) * jnp.abs(products)
 
     def total(matrix: jax.Array) -> jax.Array:
-        return per_example(left.weight * (matrix * right.weight[..., None, :]).sum(-1))
+        layers = (left.weight * (matrix * right.weight[..., None, :]).sum(-1)).sum(-1)
+        return layers if stack == 1 else rounding.total(lax.optimization_barrier(layers), 1)
 
     return total(products), total(wrong)
 
@@ -86,8 +93,11 @@ def _square(block: ScaledBlock) -> tuple[Any, Any, Any]:
     pointed the same way. Those of different layers, or of different rows of a table, never meet.
     """
     if block.orthogonal:
-        square = per_example(jnp.square(_lengths(block.terms[0])))
-        return square, 0, square
+        (term,) = block.terms
+        square = rounding.total(jnp.square(_lengths(term)), 1)
+        sums = [math.prod(term.weight.shape[1:]), *_widths(term)]
+        steps = sum(rounding.roundings(entries) + 8 for entries in sums)
+        return square, steps * rounding.unit(square.dtype) * square, square
     own = [_grams(term, term) for term in block.terms]
     sized = [
         Scaled(tuple(_root_of_diagonal(gram) for gram, _ in grams), term.weight)
@@ -105,7 +115,23 @@ def _square(block: ScaledBlock) -> tuple[Any, Any, Any]:
     )
 
 
-def norms(blocks: list[ScaledBlock], common: Scaled | None, shape: tuple[int, ...]) -> jax.Array:
+def _inner_product(blocks: list[ScaledBlock], unit: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each example's inner product with one array, and a bound on the error of its last sum."""
+
+    def for_all(weights: list[jax.Array]) -> jax.Array:
+        queue = iter(weights)
+        weighted = reweigh(blocks, lambda _: next(queue))
+        return jnp.sum(sum_blocks(weighted, unit.shape, unit.dtype) * unit)
+
+    weights = [term.weight for block in blocks for term in block.terms]
+    parts = list(map(operator.mul, weights, jax.grad(for_all)(weights)))
+    steps = sum(math.prod(part.shape[1:]) for part in parts)
+    sizes = functools.reduce(operator.add, [per_example(jnp.abs(part)) for part in parts])
+    product = functools.reduce(operator.add, map(per_example, parts))
+    return product, steps * rounding.unit(unit.dtype) * sizes
+
+
+def norms(blocks: list[ScaledBlock], common: Scaled | None) -> jax.Array:
     """Each example's norm of the sum of the blocks and of the part that all examples share."""
     blocks = [block.in_full() for block in blocks]
     if common is None and len(blocks) == 1 and blocks[0].orthogonal:
@@ -121,15 +147,14 @@ def norms(blocks: list[ScaledBlock], common: Scaled | None, shape: tuple[int, ..
     if common is not None:
         (unit,), weight = common.units, common.weight / scale
         size = weight * unit_length(unit, 0)
-        factors = jnp.ones_like(scale)
-
-        def inner_products(factors: jax.Array) -> jax.Array:
-            weighted = reweigh(blocks, lambda weight: weight * column(factors, weight))
-            return jnp.sum(sum_blocks(weighted, shape, dtype) * unit)
-
-        square += 2 * weight * jax.grad(inner_products)(factors) + size**2
+        product, wrong = _inner_product(blocks, unit)
+        square += 2 * weight * product + size**2
+        # Each position's product with the shared part is summed over one factor at a time.
+        widths = max(sum(_widths(term)) for block in blocks for term in block.terms)
         span = jnp.sqrt(squared_span + tiny)
-        error += 2 * sum(shape) * rounding.unit(dtype) * size * span
+        steps = 2 * widths * size * span + rounding.roundings(unit.size) * size**2
+        steps += (len(weights) + 16) * jnp.square(span + size)
+        error += 2 * weight * wrong + steps * rounding.unit(dtype)
         squared_span = jnp.square(span + size)
     least = _LEAST_SHARE_IN_ROUNDINGS * rounding.unit(dtype) * squared_span
     upper = (square + error) / _TOLERANCE

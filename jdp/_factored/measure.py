@@ -94,7 +94,7 @@ def measure(gradient: Gradient, examples: int, dtype: Any) -> Measured:
         unit, size = normalise(gradient.common.astype(dtype), 0)
         norms, common = norms + size * unit_length(unit, 0), Scaled((unit,), size)
     if blocks:
-        norms = gram.norms(blocks, common, gradient.shape)
+        norms = gram.norms(blocks, common)
     return Measured(norms, None, blocks, common, gradient.shape)
 
 

@@ -40,9 +40,15 @@ def _runs(array: jax.Array, longest: int) -> jax.Array:
     return array.reshape(*array.shape[:-1], count, length)
 
 
-def sum_of_squares(array: jax.Array, first_axis: int) -> jax.Array:
-    """The sum of squares over the axes from `first_axis` on."""
-    array = jnp.square(array)
+def roundings(entries: int) -> int:
+    """The most roundings that any entry goes through when `total` adds up this many."""
+    if entries <= _LONGEST_SUM:
+        return entries
+    return _LONGEST_SUM + roundings(2 * entries // _LONGEST_SUM)
+
+
+def total(array: jax.Array, first_axis: int) -> jax.Array:
+    """The sum over the axes from `first_axis` on."""
     while math.prod(array.shape[first_axis:]) > _LONGEST_SUM:
         if array.shape[-1] > _LONGEST_SUM:
             array = _runs(array, _LONGEST_SUM)

@@ -69,7 +69,7 @@ def normalise(array: jax.Array, first_axis: int) -> tuple[jax.Array, jax.Array]:
 
 
 def unit_length(unit: jax.Array, first_axis: int) -> jax.Array:
-    return jnp.sqrt(rounding.sum_of_squares(unit, first_axis) + LEAST_SQUARE)
+    return jnp.sqrt(rounding.total(jnp.square(unit), first_axis) + LEAST_SQUARE)
 
 
 def per_example(array: jax.Array) -> jax.Array:
