@@ -9,6 +9,7 @@ from jax.tree_util import keystr
 
 from jdp._factored import mesh
 from jdp._factored.batch import Batch, Origin
+from jdp._gradients import isolation
 
 
 class Rows(NamedTuple):
@@ -58,8 +59,7 @@ def _keys(key: Any, mask: jax.Array, origin: Origin | None) -> jax.Array:
     is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if not (key.ndim == 0 if is_typed else dtype == jnp.uint32 and key.ndim == 1):
         raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
-    # Under vmap, the "rbg" generators draw every row from the first row's key.
-    if "rbg" in str(jax.random.key_impl(key)):
+    if not isolation.draws_apart((key if is_typed else jax.random.wrap_key_data(key)).dtype):
         key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
     if origin is not None:
         words = jnp.concatenate([origin.seed, origin.ids], axis=1)

@@ -64,6 +64,7 @@ def _apply(eqn: core.JaxprEqn, inputs: list[Value], settings: Settings) -> list[
         return control.RULES[eqn.primitive](eqn, inputs, settings, interpret)
 
     common = all(value.common for value in inputs) and not eqn.effects
+    common |= isolation.refuses_rows(eqn)
     if settings.grouping:
         arrays = compat.bind(eqn, [value.array for value in inputs])
     else:

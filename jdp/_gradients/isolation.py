@@ -3,14 +3,15 @@
 - When both operands of a convolution depend on the example, `vmap` makes the examples groups of one
   convolution. XLA may compute that as an ungrouped one with zeros between the groups, and 0 × NaN
   is NaN. One bad record would then cancel the whole batch.
-- The "rbg" random generators draw every row from the first row's key. One record would then set
-  the randomness of the whole batch.
+- The "rbg" random generators, and any built on the same primitive, draw every row from the first
+  row's key. One record would then set the randomness of the whole batch.
 
 Either would move the sum by many times the bound.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -33,21 +34,30 @@ _KEYED = (
 )
 
 
+def draws_apart(key_dtype: Any) -> bool:
+    """Whether a generator is known to draw each row from that row's key: Threefry and Philox."""
+    return str(key_dtype) in ("key<fry>", "key<fry4>", "key<phx2>", "key<phx4>")
+
+
 def _shares_randomness(eqn: core.JaxprEqn) -> bool:
     if eqn.primitive in _KEYED:
-        return "rbg" in str(getattr(eqn.invars[0].aval, "dtype", ""))
+        return not draws_apart(getattr(eqn.invars[0].aval, "dtype", None))
     return eqn.primitive is lax.rng_bit_generator_p
+
+
+def _holds(eqn: core.JaxprEqn, test: Callable[[core.JaxprEqn], bool]) -> bool:
+    programs = core.jaxprs_in_params(eqn.params)
+    return any(test(inner) or _holds(inner, test) for jaxpr in programs for inner in jaxpr.eqns)
 
 
 def hides_a_leak(eqn: core.JaxprEqn) -> bool:
     """Whether an equation holds a program with one of those primitives."""
-    return any(
-        inner.primitive is lax.conv_general_dilated_p
-        or _shares_randomness(inner)
-        or hides_a_leak(inner)
-        for jaxpr in core.jaxprs_in_params(eqn.params)
-        for inner in jaxpr.eqns
-    )
+    return _holds(eqn, lambda e: e.primitive is lax.conv_general_dilated_p or _shares_randomness(e))
+
+
+def refuses_rows(eqn: core.JaxprEqn) -> bool:
+    """Whether this is Equinox's check that a loop's counter is the same for all examples."""
+    return eqn.primitive.name == "nonbatchable"
 
 
 def _convolve(eqn: core.JaxprEqn, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
@@ -90,16 +100,8 @@ def _arrays(run: Run, jaxpr: Any, inputs: Sequence[Value]) -> list[Any]:
 
 def _cond(eqn: core.JaxprEqn, inputs: list[Value], run: Run) -> list[Any]:
     index, *operands = inputs
-
-    def branch(jaxpr: Any) -> Callable[..., list[Any]]:
-        # Where examples may take different branches, `vmap` gives each its own copy of everything.
-        flags = [index.common and operand.common for operand in operands]
-        return lambda *xs: _arrays(
-            run, jaxpr, [Value(x, common=flag) for x, flag in zip(xs, flags, strict=True)]
-        )
-
-    branches = list(map(branch, eqn.params["branches"]))
-    return list(lax.switch(index.array, branches, *(operand.array for operand in operands)))
+    branches = [partial(_arrays, run, jaxpr, operands) for jaxpr in eqn.params["branches"]]
+    return list(lax.switch(index.array, branches))
 
 
 def _while(eqn: core.JaxprEqn, inputs: list[Value], run: Run) -> list[Any]:
@@ -129,10 +131,10 @@ def bind(eqn: core.JaxprEqn, inputs: Sequence[Value], run: Run) -> list[Any]:
         return [_convolve(eqn, *arrays)]
     if not (_shares_randomness(eqn) or hides_a_leak(eqn)):
         return compat.bind(eqn, arrays)
-    without_terms = [Value(value.array, common=value.common) for value in inputs]
-    if eqn.primitive is lax.cond_p and eqn.params.get("branches_platforms") is None:
-        return _cond(eqn, without_terms, run)
-    # A loop that `vmap` has already mapped may have a test for each row, which lax would refuse.
-    if eqn.primitive is lax.while_p and not eqn.params["cond_jaxpr"].out_avals[0].shape:
-        return _while(eqn, without_terms, run)
+    inputs = [Value(value.array, common=value.common) for value in inputs]
+    if eqn.primitive is lax.cond_p and shared[0] and not eqn.params.get("branches_platforms"):
+        return _cond(eqn, inputs, run)
+    # Run one example at a time, such a loop would return a counter for each.
+    if eqn.primitive is lax.while_p and _holds(eqn, refuses_rows):
+        return _while(eqn, inputs, run)
     return list(sequential_vmap(lambda xs: compat.bind(eqn, xs))(arrays))

@@ -2,6 +2,7 @@
 
 import equinox.internal as eqxi
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -36,10 +37,14 @@ def under_while(w, x):
     """Equinox's differentiable loop, whose counters must stay the same for all examples."""
 
     def body(carry):
-        return carry[0] + 1, carry[1] + convolve(w, x) / 2
+        return carry[0] + 1, carry[1] + convolve(w, x) / 3
 
-    start = 0, jnp.float32(0)
-    return eqxi.while_loop(lambda c: c[0] < 2, body, start, max_steps=2, kind="checkpointed")[1]
+    start, options = (0, jnp.float32(0)), {"max_steps": 5, "kind": "checkpointed", "checkpoints": 2}
+    return eqxi.while_loop(lambda carry: carry[0] < 3, body, start, **options)[1]
+
+
+def under_a_shared_cond(w, x):
+    return lax.cond(w[0, 0, 0, 0] > -10, convolve, lambda w, x: jnp.sum(w), w, x)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +55,7 @@ def under_while(w, x):
         (convolve, (3, 3, 1, 8)),
         (with_its_own_rule, (3, 3, 2, 4)),
         (under_cond, (3, 3, 2, 4)),
+        (under_a_shared_cond, (3, 3, 2, 4)),
         (under_while, (3, 3, 2, 4)),
     ],
 )
@@ -88,8 +94,18 @@ DRAWS = {
 }
 
 
+OWN_GENERATOR = jax.extend.random.define_prng_impl(
+    key_shape=(4,),
+    seed=lambda seed: jnp.full(4, seed, jnp.uint32),
+    split=lambda key, shape: lax.rng_bit_generator(key, (*shape, 4))[1],
+    random_bits=lambda key, _, shape: lax.rng_bit_generator(key, shape)[1],
+    fold_in=jnp.bitwise_xor,
+)
+
+
 @pytest.mark.parametrize(
-    ("draw", "impl"), [*((name, "rbg") for name in DRAWS), ("split", "unsafe_rbg")]
+    ("draw", "impl"),
+    [*((name, "rbg") for name in DRAWS), ("split", "unsafe_rbg"), ("normal", OWN_GENERATOR)],
 )
 def test_a_key_made_from_one_record_draws_for_that_record_alone(draw, impl):
     def loss(w, seed):
