@@ -73,7 +73,7 @@ class Term:
     common: bool = False
     """Whether this is one plain array that is the same for every example."""
     activation: bool = False
-    """Whether it comes from a product with a weight, which must round as the model wrote it."""
+    """Whether it comes from a product with a weight, and so is seldom a parameter's gradient."""
     precision: Any = None
     source: object = dataclasses.field(default_factory=object)
     """A token shared by all the terms that descend from one equation."""
@@ -111,16 +111,16 @@ class Term:
         holders = [k for k, f in enumerate(self.factors) if label in f.labels or label is f.hot]
         return holders[0] if len(holders) == 1 else None
 
-    def smallest(self, spanning: Sequence[Label] = ()) -> int:
-        """The smallest float factor that spans the labels. Declines if there is none."""
+    def spanning(self, labels: Sequence[Label] = ()) -> list[int]:
+        """The float factors that span the labels, smallest first. Declines if there are none."""
         fitting = [
             k
             for k, f in enumerate(self.factors)
-            if not f.hot and all(label in f.labels for label in spanning)
+            if not f.hot and all(label in f.labels for label in labels)
         ]
         if not fitting:
             raise Declined
-        return min(fitting, key=lambda k: self.factors[k].array.size)
+        return sorted(fitting, key=lambda k: self.factors[k].array.size)
 
     @property
     def entries(self) -> int:

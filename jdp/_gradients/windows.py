@@ -44,7 +44,7 @@ def _one_row(term: Term, label: Label, row: int) -> Term:
     (hot,) = (f for f in term.factors if f.hot is label)
     axes = tuple(tuple(other for other in axis if other is not label) for axis in term.axes)
     term = term.replace(factors=tuple(f for f in term.factors if f is not hot), axes=axes)
-    place = term.smallest(hot.labels)
+    place = term.spanning(hot.labels)[0]
     old = term.factors[place]
     array = jnp.where(hot.arranged(*([x] for x in old.labels)) == row, old.array, 0)
     term = term.replace(factors=_with(term.factors, place, old._replace(array=array)))

@@ -334,6 +334,11 @@ def padding_row(x, ids, table):
     return jnp.tanh(table[ids] + x) @ table.T
 
 
+@case("", "wide")
+def function_applied_to_one_row(x, ids, wide):
+    return jnp.outer(jnp.tile(x[0], 4), x[1]).at[0].apply(jnp.cos) @ wide
+
+
 @case("table", "row")
 def table_with_one_more_row(x, ids, table, row):
     joined = jnp.concatenate([table[:7], row, table[7:]])
@@ -572,6 +577,15 @@ def test_a_low_rank_activation_is_rounded_as_the_model_says(dtype):
 
     params = eighths(0, 32, 2), eighths(1, 2, 32), eighths(2, 32, 4)
     compare(loss, params, eighths(3, 3, 12, 32), tolerance=1e-5)
+
+
+def test_a_weight_that_is_not_selected_has_no_gradient_whatever_the_input():
+    def loss(w, x):
+        return jnp.sum(x @ lax.select(jnp.isfinite(x).all(), w, jnp.ones_like(w)))
+
+    batch = floats(0, 3, 2, D)
+    batch[0, 1, 2] = np.inf
+    check(loss, floats(1, D, D), batch, {""})
 
 
 @case("w")

@@ -29,6 +29,17 @@ def test_lora_never_holds_a_gradient_of_the_frozen_weight(merged):
     assert temporary_bytes(step, *arguments) < BATCH_OF_WEIGHTS / 8
 
 
+def test_merged_lora_on_an_input_that_all_examples_share():
+    def step(frozen, params, batch):
+        def loss(params, x):
+            return jnp.sin(frozen[:8] @ (frozen + params[0] @ params[1]) @ x.T).sum()
+
+        return private_step(loss)(params, batch)
+
+    arguments = shaped(D, D), (shaped(D, 4), shaped(4, D)), shaped(BATCH, 8, D)
+    assert temporary_bytes(step, *arguments) < BATCH_OF_WEIGHTS / 8
+
+
 @pytest.mark.parametrize("rows", [1, 5])
 def test_new_rows_of_a_frozen_table_never_hold_its_gradient(rows):
     def step(frozen, new, batch):

@@ -18,10 +18,13 @@ def identity(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[
 
 
 def cast(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
-    """Factors keep their own dtype, which skips a rounding to 16 bits or more, as XLA may too."""
-    dtype = ys[0].array.dtype
-    if xs[0].terms and jnp.finfo(dtype).bits < 16:
+    """Factors keep their own dtype, which skips the rounding of a gradient to 16 bits or more."""
+    dtype, terms = ys[0].array.dtype, terms_of(xs[0])
+    if terms and jnp.finfo(dtype).bits < 16:
         raise Declined(f"its gradient is rounded to {dtype}, entry by entry")
+    rounds = jnp.finfo(dtype).nmant < jnp.finfo(jnp.result_type(xs[0].array)).nmant
+    if rounds and any(term.activation for term in terms):
+        raise Declined
     return identity(params, xs, ys, settings)
 
 
@@ -47,7 +50,7 @@ def _change(term: Term, place: int, new: Factor) -> Term:
 
 def negate(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
     def negated(term: Term) -> Term:
-        place = term.smallest()
+        place = term.spanning()[0]
         return _change(term, place, term.factors[place]._replace(array=-term.factors[place].array))
 
     return [ys[0]._replace(terms=tuple(map(negated, terms_of(xs[0]))))]
@@ -73,8 +76,13 @@ def _at_rows(scale: Factor, term: Term) -> Factor:
     return scale
 
 
-def _scale(x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any]) -> list[Value]:
-    """Scales by an array that varies only along the axes of one factor, or those looked up."""
+def _scale(
+    x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any], *, every: bool = False
+) -> list[Value]:
+    """Scales by an array that varies only along the axes of one factor, or those looked up.
+
+    It changes the smallest factor that spans those axes, or `every` one.
+    """
     if jnp.shape(x.array) != y.array.shape:
         raise Declined
     scale = widen(jnp.asarray(by.array))
@@ -88,12 +96,13 @@ def _scale(x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any]) 
             array = jax.lax.slice_in_dim(array, start, start + term.shape[axis], axis=axis)
         part = Factor(array.reshape([label.size for label in labels]), tuple(labels))
         part = _at_rows(part, term)
-        place = term.smallest(part.labels)
-        old = term.factors[place]
-        array = part.arranged(*([label] for label in old.labels))
-        dtype = working_dtype(old.array.dtype, array.dtype)
-        new = old._replace(array=operation(old.array.astype(dtype), array.astype(dtype)))
-        return _change(term, place, new).replace(common=term.common and by.common)
+        for place in term.spanning(part.labels)[: None if every else 1]:
+            old = term.factors[place]
+            array = part.arranged(*([label] for label in old.labels))
+            dtype = working_dtype(old.array.dtype, array.dtype)
+            new = old._replace(array=operation(old.array.astype(dtype), array.astype(dtype)))
+            term = _change(term, place, new)
+        return term.replace(common=term.common and by.common)
 
     return [y._replace(terms=tuple(map(scaled, terms_of(x))))]
 
@@ -101,7 +110,8 @@ def _scale(x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any]) 
 def mask(x: Value, kept: Value, y: Value) -> list[Value]:
     """Zeroes the entries for which a boolean array, which may broadcast, is false."""
     kept = kept._replace(array=jnp.asarray(kept.array, jnp.float32))
-    return _scale(x, kept, y, lambda array, flags: jnp.where(flags > 0, array, 0))
+    # Zeros in one factor would make NaN of an infinity in another.
+    return _scale(x, kept, y, lambda array, flags: jnp.where(flags > 0, array, 0), every=True)
 
 
 def select(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:

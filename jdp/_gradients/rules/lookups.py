@@ -59,7 +59,8 @@ def scatter(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> li
     operand, indices, updates = xs
     numbers = params["dimension_numbers"]
     by_row = set(numbers.scatter_dims_to_operand_dims) == set(numbers.inserted_window_dims)
-    if not operand.terms or updates.terms != () or numbers.operand_batching_dims or not by_row:
+    sets_zeros = updates.terms == () and params["update_jaxpr"] is None  # Not `.at[].apply`.
+    if not (operand.terms and sets_zeros and by_row) or numbers.operand_batching_dims:
         raise Declined
     shape, window = list(operand.array.shape), list(updates.array.shape)
     whole = [axis for axis in range(len(shape)) if axis not in numbers.inserted_window_dims]

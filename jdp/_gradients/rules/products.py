@@ -65,7 +65,7 @@ def _through(params: Params, xs: list[Value], side: int) -> tuple[list[Term], bo
     `x @ (W + A @ B)`, the gradient of the whole matrix.
     """
     x, dimensions = xs[side], params["dimension_numbers"]
-    if not x.terms or any(term.is_plain or term.activation for term in x.terms):
+    if not x.terms or any(term.is_plain for term in x.terms):
         raise Declined
     terms, absorbed = [], False
     for term in x.terms:
