@@ -168,7 +168,10 @@ def run(seed):
     reference.assert_close(total, reference.clip_and_sum(expected, clip))
 
     grouped = quick(jdp.grouped_grad(loss, group_size=[None, 1, 3][seed % 3]), simplify=simplify)
-    reference.assert_close(grouped(params, jax.tree.map(lambda x: x[0], batch)), expected[0])
+    # In float64, since one example's gradient can cancel so far that `jax.grad` loses its digits.
+    with jax.enable_x64(True):
+        got = grouped(list(map(np.float64, params)), (np.float64(batch[0][0]), batch[1][0]))
+    reference.assert_close(got, expected[0], 1e-9)
     return any(flag and grad.any() for flag, grad in zip(factored, stacked, strict=True))
 
 
