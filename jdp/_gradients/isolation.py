@@ -30,6 +30,7 @@ _KEYED = (
     primitives.random_bits_p,
     primitives.random_fold_in_p,
     primitives.random_gamma_p,
+    primitives.random_seed_p,
     primitives.random_split_p,
 )
 
@@ -41,7 +42,8 @@ def draws_apart(key_dtype: Any) -> bool:
 
 def _shares_randomness(eqn: core.JaxprEqn) -> bool:
     if eqn.primitive in _KEYED:
-        return not draws_apart(getattr(eqn.invars[0].aval, "dtype", None))
+        key = eqn.outvars[0] if eqn.primitive is primitives.random_seed_p else eqn.invars[0]
+        return not draws_apart(getattr(key.aval, "dtype", None))
     return eqn.primitive is lax.rng_bit_generator_p
 
 
@@ -134,7 +136,9 @@ def bind(eqn: core.JaxprEqn, inputs: Sequence[Value], run: Run) -> list[Any]:
     inputs = [Value(value.array, common=value.common) for value in inputs]
     if eqn.primitive is lax.cond_p and shared[0] and not eqn.params.get("branches_platforms"):
         return _cond(eqn, inputs, run)
-    # Run one example at a time, such a loop would return a counter for each.
-    if eqn.primitive is lax.while_p and _holds(eqn, refuses_rows):
+    # Run one example at a time, such a loop would return a counter for each. One that the model
+    # has mapped may have a test for each row, which lax refuses.
+    is_loop = eqn.primitive is lax.while_p and not eqn.params["cond_jaxpr"].out_avals[0].shape
+    if is_loop and _holds(eqn, refuses_rows):
         return _while(eqn, inputs, run)
     return list(sequential_vmap(lambda xs: compat.bind(eqn, xs))(arrays))

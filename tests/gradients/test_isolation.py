@@ -69,6 +69,18 @@ def test_a_bad_example_leaves_the_others_alone(loss, kernel):
         reference.assert_close(step(broken), expected)
 
 
+def test_a_mapped_loop_around_one_of_equinox():
+    kernel = floats(0, 3, 3, 2, 4) / 10
+
+    def settle(x):
+        return lax.while_loop(lambda y: y < 20, lambda y: y + under_while(kernel, x), 0.0)
+
+    def loss(w, x):
+        return jnp.sin(w @ jax.vmap(settle)(x))
+
+    compare(loss, floats(1, 2) / 50, floats(2, 3, 2, 4, 4, 4), float64=False)
+
+
 def test_a_model_may_drop_the_entries_that_a_filter_spoils():
     def loss(w, example):
         return jnp.sin(jnp.clip(jnp.nan_to_num(jnp.convolve(*example, "same")), -9, 9) @ w).sum()
@@ -96,7 +108,7 @@ DRAWS = {
 
 OWN_GENERATOR = jax.extend.random.define_prng_impl(
     key_shape=(4,),
-    seed=lambda seed: jnp.full(4, seed, jnp.uint32),
+    seed=lambda seed: lax.rng_bit_generator(jnp.full(4, seed, jnp.uint32), (4,))[1],
     split=lambda key, shape: lax.rng_bit_generator(key, (*shape, 4))[1],
     random_bits=lambda key, _, shape: lax.rng_bit_generator(key, shape)[1],
     fold_in=jnp.bitwise_xor,
