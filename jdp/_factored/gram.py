@@ -152,10 +152,10 @@ def norms(blocks: list[ScaledBlock], common: Scaled | None) -> jax.Array:
         # Each position's product with the shared part is summed over one factor at a time.
         widths = max(sum(_widths(term)) for block in blocks for term in block.terms)
         span = jnp.sqrt(squared_span + tiny)
-        steps = 2 * widths * size * span + rounding.roundings(unit.size) * size**2
-        steps += (len(weights) + 16) * jnp.square(span + size)
-        error += 2 * weight * wrong + steps * rounding.unit(dtype)
         squared_span = jnp.square(span + size)
+        steps = 2 * widths * size * span + rounding.roundings(unit.size) * size**2
+        steps += (len(weights) + 16) * squared_span
+        error += 2 * weight * wrong + steps * rounding.unit(dtype)
     least = _LEAST_SHARE_IN_ROUNDINGS * rounding.unit(dtype) * squared_span
     upper = (square + error) / _TOLERANCE
     square = jnp.maximum(jnp.maximum(square, upper), least)

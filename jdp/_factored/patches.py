@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-# A slice for each tap runs faster than one look-up, but beyond this many it takes long to compile.
+# Beyond this many taps, one look-up replaces a slice for each, which would take long to compile.
 _MOST_SLICES = 32
 
 
