@@ -14,6 +14,11 @@ try:
     from flax import nnx
 except ModuleNotFoundError as error:
     raise ImportError('jdp.nnx needs Flax: install it with `pip install "flax>=0.12"`.') from error
+except ImportError as error:
+    raise ImportError(
+        f"Flax's NNX does not import with JAX {jax.__version__}. Upgrade Flax, or install jdp with "
+        "its `flax` extra, which picks a JAX that Flax supports."
+    ) from error
 
 __all__ = ["Affine", "Bilinear", "Gather"]
 

@@ -1,10 +1,10 @@
 """One example's values, or its randomness, never reach another's gradient."""
 
-import equinox.internal as eqxi
 import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+import optional
 import pytest
 import reference
 from gradients.checks import compare, floats, quick
@@ -35,6 +35,7 @@ def under_cond(w, x):
 
 def under_while(w, x):
     """Equinox's differentiable loop, whose counters must stay the same for all examples."""
+    eqxi = optional.package("equinox.internal")
 
     def body(carry):
         return carry[0] + 1, carry[1] + convolve(w, x) / 3

@@ -2,15 +2,14 @@
 
 import re
 
-import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optional
 import pytest
 import reference
 import workloads
-from flax import nnx
 from gradients.checks import check, floats, quick
 
 import jdp
@@ -133,32 +132,40 @@ def test_linen_in_half_precision(dtype, tolerance):
     check_linen(f, TOKENS, tolerance=tolerance)
 
 
-class Mixed(nnx.Module):
-    def __init__(self, rngs):
-        self.embed = nnx.Embed(50, D, rngs=rngs)
-        self.conv = nnx.Conv(D, D, (2,), rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(2, D, decode=False, use_bias=False, rngs=rngs)
-        self.norm = nnx.RMSNorm(D, rngs=rngs)
+def mixed(nnx):
+    class Mixed(nnx.Module):
+        def __init__(self, rngs):
+            self.embed = nnx.Embed(50, D, rngs=rngs)
+            self.conv = nnx.Conv(D, D, (2,), rngs=rngs)
+            self.attention = nnx.MultiHeadAttention(2, D, decode=False, use_bias=False, rngs=rngs)
+            self.norm = nnx.RMSNorm(D, rngs=rngs)
 
-    def __call__(self, tokens):
-        x = self.conv(self.embed(tokens))
-        return self.embed.attend(self.norm(x + self.attention(x)))
+        def __call__(self, tokens):
+            x = self.conv(self.embed(tokens))
+            return self.embed.attend(self.norm(x + self.attention(x)))
 
-
-class Scanned(nnx.Module):
-    def __init__(self, rngs):
-        self.cell = nnx.GRUCell(D, D, rngs=rngs)
-        self.layers = nnx.vmap(lambda k: nnx.Linear(D, D, rngs=nnx.Rngs(k)))(jax.random.split(KEY))
-        self.lora = nnx.LoRA(D, 8, D, rngs=rngs)
-
-    def __call__(self, x):
-        layer = nnx.remat(lambda x, linear: jnp.tanh(linear(x)))
-        x = nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.layers)
-        return self.lora(jax.lax.scan(self.cell, x[0], x)[0])
+    return Mixed
 
 
-@pytest.mark.parametrize(("make", "batch"), [(Mixed, TOKENS), (Scanned, SEQUENCES)])
-def test_nnx(make, batch):
+def stacked(nnx):
+    class Scanned(nnx.Module):
+        def __init__(self, rngs):
+            self.cell = nnx.GRUCell(D, D, rngs=rngs)
+            self.layers = nnx.vmap(lambda k: nnx.Linear(D, D, rngs=nnx.Rngs(k)))(jax.random.split(KEY))
+            self.lora = nnx.LoRA(D, 8, D, rngs=rngs)
+
+        def __call__(self, x):
+            layer = nnx.remat(lambda x, linear: jnp.tanh(linear(x)))
+            x = nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.layers)
+            return self.lora(jax.lax.scan(self.cell, x[0], x)[0])
+
+    return Scanned
+
+
+@pytest.mark.parametrize(("define", "batch"), [(mixed, TOKENS), (stacked, SEQUENCES)])
+def test_nnx(define, batch):
+    nnx = optional.package("flax.nnx")
+    make = define(nnx)
     graph, params = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
     check_model(lambda p, x: nnx.merge(graph, p)(x), filled(params), batch, "kernel|embedding|lora")
 
@@ -173,12 +180,12 @@ def _recurrent(cells, x):
 
 EQUINOX = {
     "embedding_and_attention": (
-        lambda: (eqx.nn.Embedding(50, D, key=KEY), eqx.nn.MultiheadAttention(2, D, key=KEY)),
+        lambda eqx: (eqx.nn.Embedding(50, D, key=KEY), eqx.nn.MultiheadAttention(2, D, key=KEY)),
         lambda m, tokens: m[1](*[jax.vmap(m[0])(tokens)] * 3) @ m[0].weight.T,
         TOKENS,
     ),
     "convolutions": (
-        lambda: (
+        lambda eqx: (
             eqx.nn.Conv2d(D, D, 3, 2, 1, key=KEY, padding_mode="REFLECT"),
             eqx.nn.ConvTranspose2d(D, D, 2, key=KEY),
         ),
@@ -186,7 +193,7 @@ EQUINOX = {
         floats(2, 3, D, 3, 2),
     ),
     "recurrent": (
-        lambda: (eqx.nn.LSTMCell(D, D, key=KEY), eqx.nn.GRUCell(D, D, key=KEY)),
+        lambda eqx: (eqx.nn.LSTMCell(D, D, key=KEY), eqx.nn.GRUCell(D, D, key=KEY)),
         _recurrent,
         SEQUENCES,
     ),
@@ -196,7 +203,8 @@ EQUINOX = {
 @pytest.mark.parametrize("name", EQUINOX)
 def test_equinox(name):
     make, apply, batch = EQUINOX[name]
-    shapes = eqx.filter_eval_shape(make)
+    eqx = optional.package("equinox")
+    shapes = eqx.filter_eval_shape(lambda: make(eqx))
     params, rest = eqx.partition(shapes, lambda x: isinstance(x, jax.ShapeDtypeStruct))
     check_model(lambda p, x: apply(eqx.combine(p, rest), x), filled(params), batch, "weight")
 

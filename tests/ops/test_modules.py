@@ -6,11 +6,13 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optional
 import pytest
-from flax import nnx
 
 import jdp.linen
-import jdp.nnx
+
+nnx = optional.package("flax.nnx")
+importlib.import_module("jdp.nnx")
 
 RNG = np.random.default_rng(0)
 X1, X2 = RNG.normal(size=(5, 3)).astype("float32"), RNG.normal(size=(5, 4)).astype("float32")

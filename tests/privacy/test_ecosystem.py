@@ -3,15 +3,15 @@
 import functools
 import pickle
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import optional
 import orbax.checkpoint as ocp
 import pytest
 from flax import linen as nn
-from flax import nnx, serialization
+from flax import serialization
 from flax.training.train_state import TrainState
 from privacy import toy
 
@@ -92,12 +92,13 @@ def test_train_state():
     assert_finished(state.params, state)
 
 
-class Linear(nnx.Module):
-    def __init__(self):
-        self.b, self.w = nnx.Param(toy.PARAMS["b"]), nnx.Param(toy.PARAMS["w"])
-
-
 def test_nnx_optimizer():
+    nnx = optional.package("flax.nnx")
+
+    class Linear(nnx.Module):
+        def __init__(self):
+            self.b, self.w = nnx.Param(toy.PARAMS["b"]), nnx.Param(toy.PARAMS["w"])
+
     @nnx.jit
     def update(model, optimizer, batch):
         def loss(params, example):
@@ -163,6 +164,8 @@ def linen_model():
 
 
 def nnx_model():
+    nnx = optional.package("flax.nnx")
+
     class Model(nnx.Module):
         def __init__(self, rngs):
             ones = nnx.initializers.ones
@@ -179,6 +182,8 @@ def nnx_model():
 
 
 def equinox_model():
+    eqx = optional.package("equinox")
+
     class Model(eqx.Module):
         base: jax.Array
         adapter: list
