@@ -6,10 +6,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from contenders import CONTENDERS
+from contenders import CONTENDERS, MODELS
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from workloads import WORKLOADS
 
 OURS, PEER, INK = "#1565c0", "#b4bcc6", "#222222"
 
@@ -49,7 +48,7 @@ def _panel(axes: Axes, model: str, rows: dict[str, Any], contenders: list[str]) 
 
 def draw(report: dict[str, Any]) -> Figure:
     results, machine = report["results"], report["hardware"]
-    models = [model for model in WORKLOADS if model in results]
+    models = [model for model in MODELS if model in results]
     contenders = [name for name in CONTENDERS if any(name in results[m] for m in models)]
     lines = math.ceil(len(models) / 3)
     height = 1 + lines * (0.7 + 0.32 * len(contenders))

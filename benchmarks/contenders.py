@@ -7,53 +7,73 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from timing import Step, compare, compile_step
-from workloads import Workload
+from large_workloads import small_decoder
+from timing import Skipped, Step, compare, compile_step
+from workloads import WORKLOADS, Workload
 
+MODELS = WORKLOADS | {"small_decoder": small_decoder}
 CLIP = 1.0
 NOISE_MULTIPLIER = 1.0
 LEARNING_RATE = 1e-3  # Small enough that the parameters stay finite however long a run is.
+
+
+Update = Callable[[Any, Any, Any], tuple[Any, Any]]
+Make = Callable[[Update, optax.GradientTransformation, Workload], Any]
+"""What to do with a step: by default, compile it for timing."""
 
 
 def batch_size(workload: Workload) -> int:
     return len(jax.tree.leaves(workload.batch)[0])
 
 
-def _step(workload: Workload, grad: Callable[..., Any], *chain: Any) -> Step:
+def compiled(update: Update, tx: optax.GradientTransformation, workload: Workload) -> Step:
+    return compile_step(update, workload.params, tx.init(workload.params), workload.batch)
+
+
+def _step(workload: Workload, make: Make, grad: Callable[..., Any], *chain: Any) -> Any:
     tx = optax.chain(*chain, optax.sgd(LEARNING_RATE))
 
     def update(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
         updates, state = tx.update(grad(params, batch), state, params)
         return optax.apply_updates(params, updates), state
 
-    return compile_step(update, workload.params, tx.init(workload.params), workload.batch)
+    return make(update, tx, workload)
 
 
-def non_private(workload: Workload, grad: Callable[..., Any] = jax.grad) -> Step:
+def non_private(
+    workload: Workload, grad: Callable[..., Any] = jax.grad, make: Make = compiled
+) -> Step:
     """The baseline: `jax.grad` of the summed batch loss."""
 
     def total(params: Any, batch: Any) -> jax.Array:
         return jax.vmap(workload.loss, (None, 0))(params, batch).sum()
 
-    return _step(workload, grad(total), optax.scale(1 / batch_size(workload)))
+    return _step(workload, make, grad(total), optax.scale(1 / batch_size(workload)))
 
 
-def with_jdp(workload: Workload, clip: Any = CLIP, noise: float = NOISE_MULTIPLIER) -> Step:
+def with_jdp(
+    workload: Workload, clip: Any = CLIP, noise: float = NOISE_MULTIPLIER, make: Make = compiled
+) -> Step:
     import jdp
 
     privatize = jdp.privatize(
         clip=clip, noise_multiplier=noise, expected_batch_size=batch_size(workload)
     )
-    return _step(workload, jdp.per_example_grad(workload.loss), privatize)
+    if getattr(clip, "stacked", False):  # Only this way does the backward pass know the rule.
+        return _step(workload, make, jdp.clipped_grad(workload.loss, clip), privatize)
+    return _step(workload, make, jdp.per_example_grad(workload.loss), privatize)
 
 
 def with_optax(workload: Workload, noise: float = NOISE_MULTIPLIER) -> Step:
     aggregate = optax.contrib.differentially_private_aggregate(CLIP, noise, jax.random.key(0))
-    return _step(workload, jax.vmap(jax.grad(workload.loss), (None, 0)), aggregate)
+    return _step(workload, compiled, jax.vmap(jax.grad(workload.loss), (None, 0)), aggregate)
 
 
 def with_jax_privacy(
-    workload: Workload, microbatch_size: int | None, noise: float = NOISE_MULTIPLIER
+    workload: Workload,
+    microbatch_size: int | None,
+    noise: float = NOISE_MULTIPLIER,
+    make: Make = compiled,
 ) -> Step:
     import jax_privacy
 
@@ -63,12 +83,14 @@ def with_jax_privacy(
     add_noise = jax_privacy.noise_addition.gaussian_privatizer(
         stddev=noise * CLIP, prng_key=jax.random.key(0)
     )
-    return _step(workload, grad, add_noise, optax.scale(1 / batch_size(workload)))
+    return _step(workload, make, grad, add_noise, optax.scale(1 / batch_size(workload)))
 
 
 def with_opacus(workload: Workload, model: str, mode: str, noise: float = NOISE_MULTIPLIER) -> Step:
     import torch_twins
 
+    if model not in WORKLOADS:
+        raise Skipped("no PyTorch twin")
     return torch_twins.opacus_step(model, workload, mode, CLIP, noise, LEARNING_RATE)
 
 

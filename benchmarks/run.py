@@ -19,7 +19,7 @@ from typing import Any
 
 import jax
 import psutil
-from contenders import CONTENDERS, batch_size, non_private, warm_up
+from contenders import CONTENDERS, MODELS, batch_size, non_private, warm_up
 from timing import (
     COLUMNS,
     Step,
@@ -31,7 +31,6 @@ from timing import (
     problem,
     require_a_chance,
 )
-from workloads import WORKLOADS
 
 RESULTS = Path(__file__).with_name("results.json")
 NOT_INSTALLED = {"skipped": "not installed"}
@@ -70,7 +69,7 @@ def measure_settings(
     model: str, contender: str, names: Sequence[str], seconds: float
 ) -> dict[str, Any]:
     """Times each named setting for `seconds`, beside the non-private step."""
-    workload = WORKLOADS[model]()
+    workload = MODELS[model]()
     warm_up(non_private)
     baseline = non_private(workload)
     sizes = {
@@ -123,7 +122,7 @@ def measure(model: str, contender: str, seconds: float) -> dict[str, Any]:
 
 def print_results(results: dict[str, dict[str, Any]]) -> None:
     rows, notes = [], []
-    for model in filter(results.__contains__, WORKLOADS):
+    for model in filter(results.__contains__, MODELS):
         for contender in filter(results[model].__contains__, CONTENDERS):
             row, label = results[model][contender], CONTENDERS[contender].label
             for name, result in row.get("settings", {}).items():
@@ -140,7 +139,7 @@ def print_results(results: dict[str, dict[str, Any]]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--out", type=Path, default=RESULTS, help="the chart goes beside it")
     parser.add_argument(

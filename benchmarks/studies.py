@@ -29,6 +29,7 @@ from jdp._gradients import cost
 
 VOCABULARY = 1024
 TOKENS_PER_BATCH = 4096
+LAYERS = [(256, 256, t) for t in (32, 64, 96)] + [(512, 2048, t) for t in (128, 256, 384)]
 RULES = {
     "PerLayer(1.0)": lambda: jdp.PerLayer(1.0),
     "Automatic()": lambda: jdp.Automatic(),
@@ -80,11 +81,15 @@ def sequence(length: int, size: int, seconds: float) -> dict[str, Any]:
     return {"cells": [*cells(result), f"{forms.count('factored')} of {len(forms)}"]}
 
 
-def forms(inputs: int, outputs: int, positions: int, seconds: float) -> dict[str, Any]:
+def forms(inputs: int, outputs: int, positions: int, dtype: str, seconds: float) -> dict[str, Any]:
     """One dense layer in the form that the cost model picks, and in the other."""
+
+    def loss(weight: jax.Array, x: jax.Array) -> jax.Array:
+        return jax.nn.tanh(x @ weight.astype(dtype)).sum(dtype=jnp.float32)
+
     shape = (TOKENS_PER_BATCH // positions, positions, inputs)
-    batch = jax.random.normal(jax.random.key(0), shape)
-    workload = Workload(lambda w, x: jax.nn.tanh(x @ w).sum(), jnp.zeros((inputs, outputs)), batch)
+    batch = jax.random.normal(jax.random.key(0), shape, dtype)
+    workload = Workload(loss, jnp.zeros((inputs, outputs)), batch)
     (row,) = jdp.explain(*workload).rows
     chosen = with_jdp(workload)
     if row.form == "factored":
@@ -101,6 +106,47 @@ def depth(layers: int, seconds: float) -> dict[str, Any]:
     workload = transformer(width=64, depth=layers, length=16, batch_size=8)
     result = against_non_private(workload, with_jdp, seconds)
     return {"cells": [*cells(result), _ratio(result, "compile_seconds")]}
+
+
+def leaves(count: int, seconds: float) -> dict[str, Any]:
+    """Compilation, for a residual network with a weight and a bias in each layer."""
+
+    def loss(params: Any, x: jax.Array) -> jax.Array:
+        for weight, bias in params:
+            x += jnp.tanh(x @ weight + bias)
+        return x.sum()
+
+    params = [(np.zeros((64, 64), "f4"), np.zeros(64, "f4")) for _ in range(count // 2)]
+    workload = Workload(loss, jax.device_put(params), jnp.ones((8, 4, 64)))
+    result = against_non_private(workload, with_jdp, seconds)
+    return {"cells": [*cells(result), _ratio(result, "compile_seconds")]}
+
+
+def microbatches(size: int, seconds: float) -> dict[str, Any]:
+    """`fit` on `mlp` with a microbatch as large as the expected batch, over `fit` without."""
+    loss, params, data = WORKLOADS["mlp"](32 * size)
+    data, steps = jax.device_get(data), 40
+    plan = jdp.Plan(
+        dataset_size=32 * size, batch_size=size, steps=steps, noise_multiplier=1, delta=1e-6
+    )
+
+    def mean_step(microbatch_size: int | None) -> float:
+        clocks = []
+
+        def record(progress: jdp.Progress) -> None:
+            jax.block_until_ready(progress.params)
+            clocks.append(time.perf_counter())
+
+        options = {"microbatch_size": microbatch_size, "callback": record, "progress": False}
+        jdp.fit(loss, params, data, optax.sgd(1e-3), plan, clip=1.0, **options)
+        return np.sort(np.diff(clocks))[:-1].mean()  # Less the step that compiles a second shape.
+
+    rounds, deadline = [], time.perf_counter() + seconds
+    while not rounds or time.perf_counter() < deadline:
+        rounds.append((mean_step(size), mean_step(None)))
+    split, whole = 1e3 * np.median(rounds, axis=0)
+    ratio = np.median([first / second for first, second in rounds])
+    return {"cells": [f"{ratio:.2f}×", f"{split:.1f} / {whole:.1f}", len(rounds)]}
 
 
 def grouped(size: int, seconds: float) -> dict[str, Any]:
@@ -169,10 +215,14 @@ def studies(models: Sequence[str]) -> dict[str, Study]:
         ),
         "forms": Study(
             forms,
-            ["Inputs", "Outputs", "Positions", *COLUMNS, "Chosen"],
-            [(256, 256, t) for t in (32, 64, 128)] + [(512, 2048, t) for t in (128, 256, 512)],
+            ["Inputs", "Outputs", "Positions", "Type", *COLUMNS, "Chosen"],
+            [(*layer, dtype) for dtype in ("float32", "bfloat16") for layer in LAYERS],
         ),
         "depth": Study(depth, ["Layers", *COLUMNS, "Compile ratio"], [(6,), (48,)]),
+        "leaves": Study(leaves, ["Leaves", *COLUMNS, "Compile ratio"], [(10,), (100,), (1000,)]),
+        "microbatches": Study(
+            microbatches, ["Batch", "Time ratio", "Step, ms", "Rounds"], [(512,)]
+        ),
         "grouped": Study(grouped, ["Batch", *COLUMNS], [(4,), (16,), (64,)]),
         "rules": Study(rules, ["Model", "Rule", *COLUMNS], list(itertools.product(models, RULES))),
         "loop": Study(

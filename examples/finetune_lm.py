@@ -25,7 +25,7 @@ from text_records import read_records
 import jdp
 
 PADDING = -1
-EVALUATION_BATCH = 16
+EVALUATION_BATCH, TIMING_BATCH = 16, 64
 
 
 class Outcome(NamedTuple):
@@ -118,6 +118,10 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return integer
 
 
+def microbatch_size(text: str) -> int | str:
+    return text if text == "auto" else at_least(1)(text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -141,11 +145,18 @@ def make_parser() -> argparse.ArgumentParser:
     option("--clip", float, 1.0, "the bound on one record's gradient norm")
     option("--steps", at_least(1), 16, "training steps")
     option("--batch-size", at_least(1), 64, "expected records in a step")
-    option("--microbatch-size", at_least(1), None, "records in memory at once")
+    option("--microbatch-size", microbatch_size, "auto", "records in memory at once")
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float32"],
+        default="bfloat16",
+        help="of the model's products",
+    )
     option("--length", at_least(1), 24, "tokens kept from the start of each record")
     option("--learning-rate", float, None, "Adam's (default: 5e-4, or 3e-3 with --lora)")
     option("--held-out", at_least(1), 256, "records to evaluate on, at most a fifth of all")
     option("--timing-rounds", at_least(0), 3, "of the comparison with non-private training")
+    option("--secret", int, None, "fixes the batches and the noise, to compare runs")
     option("--save", Path, None, "a folder for the fine-tuned model")
     return parser
 
@@ -173,7 +184,7 @@ def prepare(args: argparse.Namespace) -> tuple[gpt2.GPT2, Any, np.ndarray, np.nd
         epsilon=args.epsilon,
         delta=args.delta,
     )
-    model, variables = gpt2.load(args.model, args.lora)
+    model, variables = gpt2.load(args.model, args.lora, args.dtype)
     if args.length > model.positions:
         raise ValueError(
             f"--length is {args.length}, but the model reads {model.positions} at most."
@@ -209,7 +220,8 @@ def main(argv: Sequence[str] | None = None) -> Outcome:
         f"{factored} of {len(forms)} weight matrices have factored gradients"
     )
     if args.timing_rounds:
-        size = min(args.microbatch_size or args.batch_size, args.batch_size)
+        most = TIMING_BATCH if args.microbatch_size == "auto" else args.microbatch_size
+        size = min(most, args.batch_size)
         shape = size, args.length + 1
         private, plain = step_seconds(model, trained, frozen, optimizer, shape, args.timing_rounds)
         print(
@@ -217,11 +229,19 @@ def main(argv: Sequence[str] | None = None) -> Outcome:
             f"{plain:.3g} s non-private ({private / plain:.2f}×)"
         )
 
-    before = perplexity(model, frozen | trained, held_out)
+    exact = model.clone(dtype=jnp.float32)
+    before = perplexity(exact, frozen | trained, held_out)
     result = jdp.fit(
-        loss, trained, train, optimizer, plan, clip=args.clip, microbatch_size=args.microbatch_size
+        loss,
+        trained,
+        train,
+        optimizer,
+        plan,
+        clip=args.clip,
+        microbatch_size=args.microbatch_size,
+        secret=args.secret,
     )
-    after = perplexity(model, frozen | result.params, held_out)
+    after = perplexity(exact, frozen | result.params, held_out)
 
     print(result.report)
     print(f"Held-out perplexity: {before:.1f} before, {after:.1f} after, at ε={result.epsilon:.2f}")

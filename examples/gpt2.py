@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from huggingface_hub import hf_hub_download
+from jax.typing import DTypeLike
 from safetensors.flax import load_file
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer
@@ -32,22 +33,28 @@ _SUPPORTED = {
 class Linear(nn.Module):
     features: int
     lora_rank: int
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         inputs, rank = x.shape[-1], self.lora_rank
         kernel = self.param("kernel", nn.initializers.normal(0.02), (inputs, self.features))
-        y = x @ kernel + self.param("bias", nn.initializers.zeros, (self.features,))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        x = x.astype(self.dtype)
+        y = x @ kernel.astype(self.dtype) + bias.astype(self.dtype)
         if rank:
             normal = nn.initializers.lecun_normal()
             down = self.variable("lora", "down", lambda: normal(self.make_rng(), (inputs, rank)))
             up = self.variable("lora", "up", jnp.zeros, (rank, self.features))
-            y += x @ down.value @ up.value
+            y += x @ down.value.astype(self.dtype) @ up.value.astype(self.dtype)
         return y
 
 
 class GPT2(nn.Module):
-    """Maps the tokens of one sequence, `[length]`, to logits, `[length, vocabulary]`."""
+    """Maps the tokens of one sequence, `[length]`, to logits, `[length, vocabulary]`.
+
+    Products are in `dtype`. The weights, the residual stream and the logits are float32.
+    """
 
     vocabulary: int
     positions: int
@@ -58,6 +65,7 @@ class GPT2(nn.Module):
     end_of_text: int
     norm_epsilon: float = 1e-5
     lora_rank: int = 0
+    dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -65,7 +73,7 @@ class GPT2(nn.Module):
             return nn.LayerNorm(self.norm_epsilon, name=name)(x)
 
         def linear(name: str, features: int, x: jax.Array) -> jax.Array:
-            return Linear(features, self.lora_rank, name=name)(x)
+            return Linear(features, self.lora_rank, self.dtype, name=name)(x)
 
         embed = nn.Embed(self.vocabulary, self.width, name="wte")
         x = embed(tokens) + nn.Embed(self.positions, self.width, name="wpe")(
@@ -79,7 +87,11 @@ class GPT2(nn.Module):
             x += linear(f"h.{i}.attn.c_proj", self.width, mixed)
             hidden = nn.gelu(linear(f"h.{i}.mlp.c_fc", self.hidden, norm(f"h.{i}.ln_2", x)))
             x += linear(f"h.{i}.mlp.c_proj", self.width, hidden)
-        return embed.attend(norm("ln_f", x))
+        # GPT-2's logits lie near -100, where bfloat16 has steps of ½. So their mean, which softmax
+        # ignores, is kept out of the product and out of the gradient.
+        x, mean = norm("ln_f", x), jax.lax.stop_gradient(embed.embedding.mean(0))
+        centred = x.astype(self.dtype) @ (embed.embedding - mean).astype(self.dtype).T
+        return centred.astype(jnp.float32) + jax.lax.stop_gradient(x @ mean)[:, None]
 
 
 def locate(source: str, name: str) -> Path:
@@ -108,7 +120,9 @@ def _stored_name(module: str, leaf: str) -> str:
     return f"{module}.{'bias' if leaf == 'bias' else 'weight'}"
 
 
-def load(source: str, lora_rank: int = 0) -> tuple[GPT2, dict[str, Any]]:
+def load(
+    source: str, lora_rank: int = 0, dtype: DTypeLike = jnp.float32
+) -> tuple[GPT2, dict[str, Any]]:
     """Returns a pretrained model and its variables. New adapters leave its output unchanged."""
     config = json.loads(locate(source, CONFIG).read_text(encoding="utf-8"))
     for key, value in _SUPPORTED.items():
@@ -124,6 +138,7 @@ def load(source: str, lora_rank: int = 0) -> tuple[GPT2, dict[str, Any]]:
         end_of_text=config["eos_token_id"],
         norm_epsilon=config["layer_norm_epsilon"],
         lora_rank=lora_rank,
+        dtype=dtype,
     )
 
     def init() -> Any:

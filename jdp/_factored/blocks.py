@@ -13,16 +13,19 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
+from jdp._factored import units
 from jdp._factored.patches import Patches
 
 Term = tuple[jax.Array, ...]
+Product = Callable[[jax.Array, jax.Array, lax.DotDimensionNumbers], jax.Array]
 
 STACK = -1
 """The owner of an axis that all the factors of a term share."""
@@ -52,6 +55,10 @@ class Block:
     patches: Patches | None = dataclasses.field(default=None, metadata={"static": True})
     """Set if the block is a convolution's one term, with its input in place of its patches."""
 
+    @property
+    def is_orthogonal(self) -> bool:
+        return self.distinct or [max(f.shape[2] for f in term) for term in self.terms] == [1]
+
     def in_full(self) -> "Block":
         """The block with its patches cut."""
         if self.patches is None:
@@ -72,11 +79,31 @@ class Gradient:
     """Their windows do not overlap."""
     common: Any = None
     """A part that is the same for every example, such as weight decay. It has no example axis."""
+    precision: lax.Precision = dataclasses.field(
+        default=lax.Precision.HIGHEST, metadata={"static": True}
+    )
+    """What the model asked of the products that the blocks stand for."""
+    looped: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether a loop stacked `dense`, so that its examples are the second axis in memory."""
+    deferred: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether to multiply the blocks out for each example, and not take Gram matrices."""
 
     @property
     def is_dense(self) -> bool:
         """Whether each example's whole gradient is built, now or when it is measured."""
-        return self.dense is not None or any(b.patches and b.patches.dense for b in self.blocks)
+        return self.dense is not None or self.deferred
+
+    def unit(self, dtype: DTypeLike) -> units.Unit:
+        """The unit that multiplies the factors, if the sum is wanted in `dtype`."""
+        if jnp.dtype(dtype).itemsize > 4:
+            return units.FLOAT64
+        terms = [term for block in self.blocks for term in block.terms]
+        kinds = {factor.dtype for term in terms for factor in term if not is_index(factor)}
+        if kinds and all(kind == jnp.bfloat16 or kind.itemsize < 2 for kind in kinds):
+            return units.BFLOAT16
+        if kinds == {jnp.dtype(jnp.float16)} and all(len(term) <= 2 for term in terms):
+            return units.FLOAT16
+        return units.FLOAT32[self.precision]
 
 
 def is_index(factor: jax.Array) -> bool:
@@ -93,56 +120,77 @@ def _row_products(factors: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(pair, factors)
 
 
-def _contract(
-    term: Term, layout: Layout, precision: Any, weight: jax.Array | None
-) -> tuple[jax.Array, list[int]]:
-    """Sums a term over examples and positions. Returns [G, ...] and the order of its factors."""
-    sizes = [layout.size(k) for k in range(len(term))]
-    floats = {k: factor for k, factor in enumerate(term) if not is_index(factor)}
-    if weight is not None:
-        smallest = min(floats, key=lambda k: (sizes[k], k))
-        floats[smallest] = floats[smallest] * weight[..., None]
-    if len(floats) < len(term):
-        (hot,) = set(range(len(term))) - set(floats)
-        if len(floats) == 1 or sizes[hot] > max(sizes[k] for k in floats):
-            rows = _row_products(list(floats.values()))
-            stack = lax.broadcasted_iota(term[hot].dtype, term[hot].shape, 1)
-            table = jnp.zeros((rows.shape[1], sizes[hot], rows.shape[-1]), rows.dtype)
-            total = table.at[stack, term[hot]].add(rows, mode="drop", wrap_negative_indices=False)
-            return total, [hot, *floats]
-        # Few rows of large values, such as a choice among experts: one product is cheaper.
-        floats[hot] = jax.nn.one_hot(term[hot], sizes[hot], dtype=jnp.result_type(*floats.values()))
-    if len(floats) == 1:
-        return floats[0].sum((0, 2)), [0]
+def largest(term: Term) -> int:
+    """The widest float factor, which a product reads as it is."""
+    return max((f.shape[-1], k) for k, f in enumerate(term) if not is_index(f))[1]
+
+
+def at_precision(precision: lax.PrecisionLike) -> Product:
+    def product(left: jax.Array, right: jax.Array, axes: lax.DotDimensionNumbers) -> jax.Array:
+        dtype = jnp.promote_types(left.dtype, right.dtype)
+        return lax.dot_general(left.astype(dtype), right.astype(dtype), axes, precision)
+
+    return product
+
+
+def _plan(term: Term, layout: Layout) -> tuple[bool, list[int]]:
+    """Whether a term is summed by adding into rows, and the order of its factors in the sum."""
+    floats, last = [k for k, factor in enumerate(term) if not is_index(factor)], largest(term)
+    for hot in set(range(len(term))) - set(floats):
+        # For few rows of large values, such as a choice among experts, one product is cheaper.
+        if len(floats) == 1 or layout.size(hot) > layout.size(last):
+            return True, [hot, *floats]
     # XLA copies the left operand to transpose it, so the largest factor goes on the right.
-    last = max(floats, key=lambda k: (sizes[k], k))
-    others = sorted(set(floats) - {last})
-    left, right = _row_products([floats[k] for k in others]), floats[last]
-    left, right = (x.astype(jnp.promote_types(left.dtype, right.dtype)) for x in (left, right))
-    if left.shape[1] == 1:
-        left, right = (x.reshape(x.shape[0] * x.shape[2], x.shape[3]) for x in (left, right))
-        total = lax.dot_general(left, right, (((0,), (0,)), ((), ())), precision)[None]
-    else:
-        total = lax.dot_general(left, right, (((0, 2), (0, 2)), ((1,), (1,))), precision)
-    return total, [*others, last]
+    return False, [*(k for k in range(len(term)) if k != last), last]
 
 
-def term_sum(
-    term: Term, layout: Layout, precision: Any = None, weight: jax.Array | None = None
-) -> jax.Array:
-    """The sum of a term over its examples, in the shape of its window.
+def contract(term: Term, layout: Layout, product: Product) -> jax.Array:
+    """Sums a term whose factors are [G, B, T, ...] over examples and positions, for `arrange`."""
+    by_rows, (*others, last) = _plan(term, layout)
+    if by_rows:
+        hot, rows = others[0], _row_products([term[k] for k in (*others[1:], last)])
+        stack = lax.broadcasted_iota(term[hot].dtype, term[hot].shape, 0)
+        table = jnp.zeros((len(rows), layout.size(hot), rows.shape[-1]), rows.dtype)
+        return table.at[stack, term[hot]].add(rows, mode="drop", wrap_negative_indices=False)
+    right = term[last]
+    if not others:
+        return right.sum((1, 2))
 
-    `weight`, shaped [B, G, T], scales each position.
-    """
-    total, order = _contract(term, layout, precision, weight)
-    places = [
-        place
-        for owner in (STACK, *order)
-        for place, (other, _) in enumerate(layout.segments)
-        if other == owner
-    ]
+    def spelled(k: int) -> jax.Array:
+        is_hot = is_index(term[k])
+        return jax.nn.one_hot(term[k], layout.size(k), dtype=right.dtype) if is_hot else term[k]
+
+    left = _row_products(list(map(spelled, others)))
+    if len(left) > 1:
+        return product(left, right, (((1, 2), (1, 2)), ((0,), (0,))))
+    left, right = (x.reshape(x.shape[1] * x.shape[2], x.shape[3]) for x in (left, right))
+    return product(left, right, (((0,), (0,)), ((), ())))[None]
+
+
+def _places(layout: Layout, order: Sequence[int]) -> list[int]:
+    """The segments of the stack, and then those of each factor in `order`."""
+    owners = [owner for owner, _ in layout.segments]
+    return [p for owner in (STACK, *order) for p, other in enumerate(owners) if other == owner]
+
+
+def arrange(total: jax.Array, term: Term, layout: Layout) -> jax.Array:
+    """What `contract` gave for a term, in the shape of its window."""
+    places = _places(layout, _plan(term, layout)[1])
     total = total.reshape([layout.segments[place][1] for place in places])
     return total.transpose([places.index(p) for p in range(len(places))]).reshape(layout.shape)
+
+
+def term_sum(term: Term, layout: Layout, product: Product) -> jax.Array:
+    """One example's term, whose factors are [G, T, ...], in the shape of its window."""
+    return arrange(contract(tuple(f[:, None] for f in term), layout, product), term, layout)
+
+
+def split_window(array: jax.Array, layout: Layout, order: Sequence[int]) -> jax.Array:
+    """An array's window, with an axis for the stack and one for each factor in `order`."""
+    window = lax.slice(array, layout.start, list(map(operator.add, layout.start, layout.shape)))
+    window = window.reshape([size for _, size in layout.segments])
+    sizes = [layout.size(owner) for owner in (STACK, *order)]
+    return window.transpose(_places(layout, order)).reshape(sizes)
 
 
 def assemble(
@@ -168,9 +216,11 @@ def expand(gradient: Gradient, examples: int, dtype: Any) -> jax.Array:
     if gradient.dense is not None:
         return gradient.dense.astype(dtype)
 
+    exact = at_precision(lax.Precision.HIGHEST)
+
     def one(blocks: tuple[Block, ...]) -> jax.Array:
         windows = [
-            (block.layout, term_sum(tuple(widen(f)[None] for f in term), block.layout, "highest"))
+            (block.layout, term_sum(tuple(map(widen, term)), block.layout, exact))
             for block in blocks
             for term in block.terms
         ]

@@ -5,28 +5,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
-from jdp._factored import blocks, measure, mesh, scaled
+from jdp._factored import blocks, held, measure, mesh
 from jdp._factored.nodes import PerExample, Slot, flatten, guard, shared_mask
 
 
-def joint_norm(norms: list[jax.Array]) -> jax.Array:
-    """Each example's norm over several parameters."""
-    return norms[0] if len(norms) == 1 else scaled.length(jnp.stack(norms, axis=1), 1)
+def _norms(gradients: list[blocks.Gradient], dtype: DTypeLike, mask: jax.Array) -> jax.Array:
+    def of(fixed: list[held.Held]) -> jax.Array:
+        return measure.measure(fixed, [range(len(fixed))], len(mask)).sizes.norm[:, 0]
+
+    return jnp.where(mask, held.Holder(gradients, dtype).read(of), 0)
 
 
 def norms(grads: Any) -> jax.Array:
     """The L2 norm of each example's whole gradient, shape [B]. These norms are not private.
 
-    They are the norms that clipping uses: exact within rounding, except that they err upwards
-    when several uses of a weight nearly cancel. Masked rows are zero.
+    They are exact within rounding, except that they err upwards when several uses of a weight
+    nearly cancel. Masked rows are zero. They hold while a weight's inputs and output gradients lie
+    within about 1e±15: above that a norm may be NaN, and below it inexact or zero.
     """
     nodes, _ = flatten(grads, "jdp.norms")
 
     def compute(nodes: list[PerExample]) -> jax.Array:
         dtype = blocks.working_dtype(*(node._slot.dtype for node in nodes))
-        of_leaves = [measure.measure(n._gradient, len(n._mask), dtype).norms for n in nodes]
-        return jnp.where(shared_mask(nodes), joint_norm(of_leaves), 0)
+        return held.jitted(_norms, [node._gradient for node in nodes], dtype, shared_mask(nodes))
 
     return mesh.automatically(compute, mesh.row_spec(nodes[0]._mask), nodes)
 

@@ -1,128 +1,140 @@
-"""Norms that never come out too small, and the weighted sums that go with them.
+"""The sizes of many parameters' gradients, in a program that grows little with their number.
 
-Three things protect the bound.
-
-- Range. Each factor is divided, position by position, by its L1 norm, so that no square
-  overflows or underflows. Those norms multiply into one weight for each position.
-- Cancellation. A norm from Gram matrices carries an allowance for their rounding, which takes
-  effect only where the terms nearly cancel.
-- Consistency. The sum reads the same scaled factors and weights as the norm, so whatever is lost
-  to rounding or underflow on the way is lost to both.
-
-A non-finite entry makes its weight, and so the norm, non-finite. The caller then gives the example
-a coefficient of zero. Scaled factors are always finite, since 0 × NaN would be NaN.
+Each gradient is first reduced to a few small arrays. Those of like gradients are then stacked, and
+the arithmetic that remains is done once for the stack.
 """
 
-import dataclasses
 import functools
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
-from jdp._factored import gram, rounding
-from jdp._factored.blocks import (
-    Gradient,
-    expand,
-)
-from jdp._factored.scaled import (
-    Scaled,
-    ScaledBlock,
-    column,
-    normalise,
-    reweigh,
-    scale_block,
-    sum_blocks,
-    unit_length,
-)
+from jdp._factored import bounds, cpu, grams, mesh, rounding, sums
+from jdp._factored.bounds import Advice, Size
+from jdp._factored.held import Held
 
-# On a CPU, patches are cut for a few examples at a time, so that they stay in the cache.
-_CACHED_ENTRIES = 2**20
+# Above this many entries, copying an array into a stack costs more than the stack saves.
+_STACKABLE = 2**18
+
+Outcome = tuple[Size, list[Advice]]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Measured:
-    """Each example's norm, and the parts of a `Gradient` as that norm was taken from them."""
+class Measured(NamedTuple):
+    """The sizes of groups of gradients, [B, groups], and what each gradient's sum needs."""
 
-    norms: jax.Array
-    """At most 0.075% under the truth, and non-finite where an entry is."""
-    dense: Scaled | None
-    blocks: list[ScaledBlock]
-    common: Scaled | None
-    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    sizes: Size
+    advice: list[list[Advice]]
 
 
-def _measure_dense(gradient: Gradient, examples: int, dtype: Any) -> tuple[jax.Array, Scaled]:
-    def whole(own: Gradient, rows: int) -> tuple[jax.Array, Scaled]:
-        array = expand(dataclasses.replace(own, common=gradient.common), rows, dtype)
-        unit, size = normalise(array, 1)
-        return size * unit_length(unit, 1), Scaled((unit,), size)
+def _plain(norm: jax.Array, entries: ArrayLike) -> Outcome:
+    """The size of an array whose length is known."""
+    root = jnp.sqrt(jnp.asarray(entries, norm.dtype))
+    dust = jnp.broadcast_to(4 * rounding.tiny(norm.dtype) * root, norm.shape)
+    return Size(norm, norm + rounding.unseen(1, norm.dtype) * root, dust), []
 
-    own, devices = dataclasses.replace(gradient, common=None), jax.device_count()
-    entries = sum(block.patches.size for block in gradient.blocks if block.patches)
-    share = examples // devices
-    if not (entries and share) or examples % devices or jax.default_backend() != "cpu":
-        return whole(own, examples)
-    most = max(_CACHED_ENTRIES // entries, 1)
-    rows = max(n for n in range(1, min(most, share) + 1) if share % n == 0)
 
-    def regroup(array: jax.Array, *lead: int) -> jax.Array:
-        """Each chunk takes rows from every device, in case the batch is split over them."""
-        return array.reshape(*lead, rows, *array.shape[1:]).swapaxes(0, 1)
+def _of_array(array: jax.Array, dtype: DTypeLike) -> Outcome:
+    return _plain(rounding.length(array, 1, dtype), float(math.prod(array.shape[1:])))
 
-    def chunks(x: jax.Array) -> jax.Array:
-        return regroup(x, devices, share // rows).reshape(-1, devices * rows, *x.shape[1:])
 
-    def joined(x: jax.Array) -> jax.Array:
-        x = x.reshape(examples, *x.shape[2:])
-        return regroup(x, share // rows, devices).reshape(x.shape)
-
-    results = lax.map(lambda part: whole(part, devices * rows), jax.tree.map(chunks, own))
-    return jax.tree.map(joined, results)
+def _of_length(pair: tuple[jax.Array, ArrayLike], _: None) -> Outcome:
+    return _plain(*pair)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def measure(gradient: Gradient, examples: int, dtype: Any) -> Measured:
-    """Takes each example's norm."""
-    if gradient.is_dense:
-        return Measured(*_measure_dense(gradient, examples, dtype), [], None, gradient.shape)
-    blocks = [scale_block(block, dtype) for block in gradient.blocks]
-    norms, common = jnp.zeros(examples, dtype), None
-    if gradient.common is not None:
-        unit, size = normalise(gradient.common.astype(dtype), 0)
-        norms, common = norms + size * unit_length(unit, 0), Scaled((unit,), size)
-    if blocks:
-        norms = gram.norms(blocks, common)
-    return Measured(norms, None, blocks, common, gradient.shape)
+def _length(array: jax.Array, looped: bool, dtype: DTypeLike) -> jax.Array:
+    def whole(stored: jax.Array) -> jax.Array:
+        if looped:
+            return rounding.length(rounding.length(stored, 2, dtype).T, 1, dtype)
+        return rounding.length(stored, 1, dtype)
+
+    def by_row(stored: jax.Array) -> jax.Array:
+        return cpu.scan(lambda _, row: (None, whole(row)[0]), None, stored, int(looped))[1]
+
+    stored = array.swapaxes(0, int(looped))
+    if array.dtype == dtype or not cpu.suits(stored, int(looped)):
+        return whole(stored)
+    return lax.platform_dependent(stored, cpu=by_row, default=whole)
 
 
-def _times(coefficients: jax.Array, weight: jax.Array) -> jax.Array:
-    """A product in which a zero coefficient wins over a non-finite weight."""
-    coefficients = column(coefficients, weight)
-    return jnp.where(coefficients == 0, 0, coefficients * weight)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _stacked(function: Callable[..., Outcome], setting: Hashable, stack: object) -> Outcome:
+    return jax.vmap(lambda reduced: function(reduced, setting), out_axes=(1, 0))(stack)
 
 
-def _afresh(block: ScaledBlock, coefficients: jax.Array) -> ScaledBlock:
-    """Makes an image depend on the coefficients, so that its patches are cut again, not kept."""
-    if block.patches is None:
-        return block
-    ((units, weight),), place = block.terms, block.patches.place
-    image = jnp.where(coefficients[:, None] == 0, 0, units[place])
-    units = (*units[:place], image, *units[place + 1 :])
-    return dataclasses.replace(block, terms=(Scaled(units, weight),))
+def _stack(*arrays: ArrayLike) -> ArrayLike:
+    is_constant = all(isinstance(array, np.generic) for array in arrays)
+    return np.stack(arrays) if is_constant else jnp.stack(arrays)
 
 
-@jax.jit
-def weighted_sum(measured: Measured, coefficients: jax.Array) -> jax.Array:
-    """The sum of each example's gradient times its coefficient."""
-    if measured.dense is not None:
-        (unit,), weight = measured.dense
-        return jnp.tensordot(_times(coefficients, weight), unit, 1, precision=rounding.PRECISION)
-    blocks = reweigh(measured.blocks, functools.partial(_times, coefficients))
-    blocks = [_afresh(block, coefficients) for block in blocks]
-    total = sum_blocks(blocks, measured.shape, coefficients.dtype)
-    if measured.common is not None:
-        total += _times(coefficients.sum(), measured.common.weight) * measured.common.units[0]
-    return total
+def _reduce(
+    gradient: Held, read: grams.Reader, rows: int, may_stack: bool
+) -> tuple[Callable[..., Outcome], Hashable, object]:
+    """A function, its setting and its small argument, which together give a gradient's size."""
+    dtype, size = gradient.unit.accumulator, math.prod(gradient.shape)
+    if gradient.blocks:
+        return bounds.size, gradient.unit, read(gradient)
+    if gradient.dense is None:
+        norm = jnp.zeros(rows, dtype)
+        if gradient.common is not None:
+            norm += gradient.common.scale * rounding.length(gradient.common.direction, 0, dtype)
+    elif may_stack and not gradient.looped and gradient.dense.size <= _STACKABLE:
+        return _of_array, dtype, gradient.dense
+    else:
+        norm = _length(gradient.dense, gradient.looped, dtype)
+    return _of_length, None, (norm, dtype.type(4 * size if gradient.looped else size))
+
+
+def _joint(sizes: Size, members: np.ndarray) -> Size:
+    """The sizes of groups, from those of gradients and each group's columns, [groups, members]."""
+    if np.array_equal(np.sort(members, 1).ravel(), np.arange(sizes.norm.shape[1])):
+        norm, reach, dust = (x.reshape(len(x), *members.shape) for x in sizes)
+    else:
+        norm, reach, dust = (x[:, members] for x in sizes)
+    if members.shape[1] == 1:
+        return Size(norm[..., 0], reach[..., 0], dust[..., 0])
+    norm, reach = rounding.length(jnp.stack([norm, reach]), 3, norm.dtype)
+    return Size(norm, reach + rounding.unseen(members.shape[1], norm.dtype), dust.sum(2))
+
+
+def _side_by_side(parts: Sequence[Size]) -> Size:
+    return Size(*(jnp.concatenate(column, axis=1) for column in zip(*parts, strict=True)))
+
+
+def measure(gradients: Sequence[Held], groups: Sequence[Sequence[int]], rows: int) -> Measured:
+    """Each example's `Size` in each group of gradients."""
+    # Arrays that are split over devices in different ways must not be stacked.
+    read, may_stack = grams.Reader(), not mesh.has_automatic_axes(gradients)
+    alike: dict[tuple[Callable[..., Outcome], Hashable, Hashable], dict[int, object]] = {}
+    for place, gradient in enumerate(gradients):
+        function, setting, reduced = _reduce(gradient, read, rows, may_stack)
+        arrays, structure = jax.tree.flatten(reduced)
+        alone = place if any(array.size > _STACKABLE for array in arrays) else None
+        kind = function, setting, (structure, tuple(map(jax.typeof, arrays)), alone)
+        alike.setdefault(kind, {})[place] = reduced
+
+    parts, advice = [], {}
+    for (function, setting, _), stack in alike.items():
+        sizes, advices = _stacked(function, setting, jax.tree.map(_stack, *stack.values()))
+        parts.append(sizes)
+        for i, place in enumerate(stack):
+            advice[place] = jax.tree.map(lambda x, i=i: lax.index_in_dim(x, i, 0, False), advices)
+    columns = {place: column for column, place in enumerate(advice)}
+
+    by_count: dict[int, dict[int, list[int]]] = {}
+    for number, members in enumerate(groups):
+        by_count.setdefault(len(members), {})[number] = [columns[place] for place in members]
+    each = _side_by_side(parts)
+    sizes = _side_by_side([_joint(each, np.array(list(g.values()))) for g in by_count.values()])
+    if len(by_count) > 1:
+        order = np.argsort([number for numbered in by_count.values() for number in numbered])
+        sizes = Size(*(x[:, order] for x in sizes))
+    if share := sum(map(sums.subnormal_share, gradients)):
+        sizes = sizes._replace(reach=sizes.reach / max(1 - share, 0))
+    return Measured(sizes, [advice[place] for place in range(len(gradients))])

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 
@@ -136,3 +137,13 @@ def vary(tree: Any, axes: frozenset[Any]) -> Any:
         return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(mark, tree) if axes else tree
+
+
+def zeros_like(types: Any) -> Any:
+    """Zeros of the types that `jax.eval_shape` gave, split and varying as those are."""
+
+    def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+        array = jnp.zeros(like.shape, like.dtype, out_sharding=explicit_sharding(like))
+        return vary(array, varying_axes(like))
+
+    return jax.tree.map(zeros, types)

@@ -122,6 +122,11 @@ def is_node(value: Any) -> bool:
     return isinstance(value, PerExample | Clipped)
 
 
+def shape_of(node: PerExample | Clipped) -> tuple[int, ...]:
+    """The shape of a node's parameter."""
+    return node._gradient.shape if isinstance(node, PerExample) else jnp.shape(node._total)
+
+
 def flatten(grads: Any, caller: str, kinds: Any = PerExample) -> tuple[list[Any], Any]:
     """The nodes of a gradient tree, all of one kind and batch size, and its structure."""
     entries, structure = jax.tree.flatten_with_path(grads, is_leaf=is_node)

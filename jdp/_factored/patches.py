@@ -47,8 +47,6 @@ class Patches(NamedTuple):
     geometry: Geometry
     order: tuple[int, ...]
     """The order in which the factor has the axes (*taps, channels)."""
-    dense: bool
-    """Whether to multiply the factors out for each example, and not take Gram matrices."""
 
     @property
     def size(self) -> int:

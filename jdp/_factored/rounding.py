@@ -1,74 +1,90 @@
-"""Sums and inner products with a worst-case bound on their rounding.
+"""Sums and lengths with a worst-case bound on their rounding.
 
 A backend may add n terms one after another, which can be off by n units of rounding, and hostile
 values do come close to that. So long sums are taken in runs, which are then added up.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-
-# GPUs and TPUs multiply float32 at reduced precision unless told otherwise.
-PRECISION = lax.Precision.HIGHEST
+from jax.typing import DTypeLike
 
 # A float32 sum of this many squares is within 0.025%.
-_LONGEST_SUM = 4096
-
-# The error allowed for Gram matrices grows with the run's length times the number of positions.
-# Below this product it seldom changes an ordinary norm. Cutting runs costs a copy of the factor.
-_GRAM_BUDGET, _SHORTEST_RUN = 100_000, 256
-
-# With so few positions the copy is cheap, and short runs keep partly cancelled norms exact.
-_FEW_POSITIONS = 8
+LONGEST_SUM = 4096
 
 
-def unit(dtype: Any) -> float:
-    """The largest relative error of one operation."""
+def unit(dtype: DTypeLike) -> float:
+    """The largest relative error of one operation that rounds to nearest."""
     return float(jnp.finfo(dtype).eps) / 2
 
 
-def _runs(array: jax.Array, longest: int) -> jax.Array:
-    """Splits the last axis into runs, [..., runs, length], without padding if that is possible."""
-    size = array.shape[-1]
+def tiny(dtype: DTypeLike) -> float:
+    """The most that one operation loses to underflow, even if it flushes to zero."""
+    return float(jnp.finfo(dtype).tiny)
+
+
+def column(values: jax.Array, like: jax.Array) -> jax.Array:
+    """Adds trailing axes, so that `values` broadcasts along the leading ones of `like`."""
+    return jnp.expand_dims(values, tuple(range(values.ndim, like.ndim)))
+
+
+def run_count(size: int, longest: int) -> int:
+    """How many runs `size` entries are cut into: a count that needs no padding, if one is near."""
     least = -(-size // longest)
-    count = next((n for n in range(least, 2 * least) if size % n == 0), least)
+    return next((n for n in range(least, 2 * least) if size % n == 0), least)
+
+
+def runs(array: jax.Array, count: int) -> jax.Array:
+    """Splits the last axis into [..., count, length]."""
+    size = array.shape[-1]
     length = -(-size // count)
-    array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, count * length - size)])
+    if count * length > size:
+        array = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, count * length - size)])
     return array.reshape(*array.shape[:-1], count, length)
 
 
 def roundings(entries: int) -> int:
     """The most roundings that any entry goes through when `total` adds up this many."""
-    if entries <= _LONGEST_SUM:
+    if entries <= LONGEST_SUM:
         return entries
-    return _LONGEST_SUM + roundings(2 * entries // _LONGEST_SUM)
+    return LONGEST_SUM + roundings(2 * entries // LONGEST_SUM)
 
 
 def total(array: jax.Array, first_axis: int) -> jax.Array:
     """The sum over the axes from `first_axis` on."""
-    while math.prod(array.shape[first_axis:]) > _LONGEST_SUM:
-        if array.shape[-1] > _LONGEST_SUM:
-            array = _runs(array, _LONGEST_SUM)
-        axis = next(i for i in range(array.ndim) if math.prod(array.shape[i:]) <= _LONGEST_SUM)
+    while math.prod(array.shape[first_axis:]) > LONGEST_SUM:
+        if array.shape[-1] > LONGEST_SUM:
+            array = runs(array, run_count(array.shape[-1], LONGEST_SUM))
+        axis = next(i for i in range(array.ndim) if math.prod(array.shape[i:]) <= LONGEST_SUM)
         # Without the barrier, the compiler would merge the sums again.
         array = lax.optimization_barrier(array.sum(tuple(range(axis, array.ndim))))
     return array.sum(tuple(range(first_axis, array.ndim)))
 
 
-def gram(left: jax.Array, right: jax.Array) -> tuple[jax.Array, float]:
-    """Inner products [..., T, S], and their largest error over the product of the norms."""
-    size, positions = left.shape[-1], max(left.shape[-2], right.shape[-2])
-    budget = _GRAM_BUDGET // positions if positions > _FEW_POSITIONS else 0
-    longest = min(max(budget, _SHORTEST_RUN, math.isqrt(size)), _LONGEST_SUM)
-    if size <= longest:
-        products = jnp.einsum("...ti,...si->...ts", left, right, precision=PRECISION)
-        return products, size * unit(left.dtype)
-    left, right = (_runs(side, longest).swapaxes(-2, -3) for side in (left, right))
-    *lead, runs, _, length = left.shape
-    left, right = (side.reshape(math.prod(lead) * runs, *side.shape[-2:]) for side in (left, right))
-    parts = jnp.einsum("rti,rsi->rts", left, right, precision=PRECISION)
-    parts = lax.optimization_barrier(parts.reshape(*lead, runs, *parts.shape[1:]))
-    return parts.sum(-3), (runs + length) * unit(left.dtype)
+def _magnification(dtype: DTypeLike) -> float:
+    """2⁵² for float32: as far apart as the ranges of the two sums in `length` can lie."""
+    return 2.0 ** (jnp.finfo(dtype).maxexp * 13 // 32)
+
+
+def unseen(entries: int, dtype: DTypeLike) -> float:
+    """The most by which `length` falls short because tiny entries' squares underflow."""
+    return math.sqrt(entries * tiny(dtype)) / _magnification(dtype)
+
+
+def length(array: jax.Array, first_axis: int, dtype: DTypeLike) -> jax.Array:
+    """The L2 norm over the axes from `first_axis` on. In float32, it is infinite above 8e34.
+
+    Squares need twice the range that floats have, so they are summed twice in the one pass,
+    magnified and reduced (after Blue, ACM TOMS 4(1), 1978). The first counts unless it overflows.
+    """
+    if array.dtype == jnp.float16:
+        return jnp.sqrt(total(jnp.square(array.astype(dtype)), first_axis))
+    scale = _magnification(dtype)
+    # Were these constants, the compiler could scale the squares in place of the entries.
+    is_nan = jnp.isnan(array[(slice(None),) * first_axis + (slice(1),) * (array.ndim - first_axis)])
+    up, down = (jnp.where(is_nan, 1, jnp.array(by, dtype)) for by in (scale, 1 / scale))
+    small, large = (total(jnp.square(array.astype(dtype) * by), first_axis) for by in (up, down))
+    fits = small < jnp.inf
+    return jnp.sqrt(jnp.where(fits, small, large)) * jnp.where(fits, 1 / scale, scale).astype(dtype)

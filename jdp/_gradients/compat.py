@@ -8,6 +8,15 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+_REARRANGEMENTS = (
+    lax.broadcast_in_dim_p,
+    lax.concatenate_p,
+    lax.convert_element_type_p,
+    lax.reshape_p,
+    lax.slice_p,
+    lax.transpose_p,
+)
+
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """Splits a jaxpr, closed or not, or a `Program`, into its equations and its constants."""
@@ -61,7 +70,7 @@ def trace(function: Callable[..., Any], *args: Any) -> Program:
 
 
 def first_equals(program: Program) -> list[int]:
-    """For each result, the first that is cut and joined from the same values in the same way."""
+    """For each result, the first that is made from the same values by the same rearrangements."""
     first: dict[Any, Any] = {}
     made: dict[Any, Any] = {}
 
@@ -69,7 +78,7 @@ def first_equals(program: Program) -> list[int]:
         return object() if isinstance(atom, core.Literal) else first.get(atom, atom)
 
     for eqn in program.jaxpr.eqns:
-        if eqn.primitive in (lax.concatenate_p, lax.slice_p):
+        if eqn.primitive in _REARRANGEMENTS:
             recipe = (eqn.primitive, *map(name, eqn.invars), *eqn.params.items())
             first[eqn.outvars[0]] = made.setdefault(recipe, eqn.outvars[0])
     places: dict[Any, int] = {}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jdp._factored.blocks import working_dtype
+from jdp._factored.blocks import is_index
 from jdp._gradients import inputs, per_example
 
 
@@ -73,16 +73,16 @@ def explain(
 
     def gradients(params: Any, batch: Any, key: Any) -> Any:
         result = per_example.compute(loss, has_aux, params, inputs.unpack(batch, key)[0])
-        reasons[:] = result.reasons
-        return result.gradients
+        reasons[:] = result.reasons.values()
+        return list(result.gradients.values())
 
     found = jax.eval_shape(gradients, params, batch, key)
     rows, all_dense = [], 0
     for (path, leaf), g, why in zip(jax.tree.leaves_with_path(params), found, reasons, strict=True):
         arrays = jax.tree.leaves((g.dense, g.blocks))
         size = sum(int(np.prod(x.shape[1:])) * x.dtype.itemsize for x in arrays)
-        if g.is_dense and g.dense is None:
-            size = int(np.prod(g.shape)) * working_dtype(*(x.dtype for x in arrays)).itemsize
+        if g.deferred:
+            size = int(np.prod(g.shape)) * max(x.dtype.itemsize for x in arrays if not is_index(x))
         name = jax.tree_util.keystr(path, simple=True, separator="/") or "params"
         rows.append(Row(name, g.shape, "dense" if g.is_dense else "factored", size, why))
         all_dense += int(np.prod(g.shape)) * np.dtype(getattr(leaf, "dtype", "float32")).itemsize

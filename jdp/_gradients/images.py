@@ -21,7 +21,7 @@ class Image:
     """Those of the taps and the channels."""
 
 
-def compact(terms: Sequence[Term], block: Block, *, dense: bool) -> Block | None:
+def compact(terms: Sequence[Term], block: Block) -> Block | None:
     """The block of these terms with an image for its patches, if it is one such term."""
     term, image = terms[0], terms[0].source
     if len(terms) > 1 or not isinstance(image, Image) or len(term.factors) != 2:
@@ -33,5 +33,5 @@ def compact(terms: Sequence[Term], block: Block, *, dense: bool) -> Block | None
     place = 0 if term.kept[0] in image.labels else 1
     factors = list(block.terms[0])
     factors[place] = image.array.reshape(1, 1, -1)
-    patches = Patches(place, image.geometry, tuple(order), dense)
+    patches = Patches(place, image.geometry, tuple(order))
     return Block((tuple(factors),), block.layout, patches=patches)

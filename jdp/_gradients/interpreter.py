@@ -59,9 +59,18 @@ def _why(eqn: core.JaxprEqn, inputs: list[Value]) -> str | None:
     return next((value.why for value in inputs if value.why), None)
 
 
+def _after_cast(x: Value, y: Value) -> Value:
+    """Remembers a half-precision gradient, which is cast only because its parameter is wider."""
+    narrow = x.array if x.narrow is None else x.narrow
+    is_half = jax.typeof(narrow).dtype in (jnp.bfloat16, jnp.float16)
+    is_widened = is_half and y.array.dtype in (jnp.float32, jnp.float64)
+    return y._replace(narrow=narrow if is_widened else None, looped=x.looped)
+
+
 def _apply(eqn: core.JaxprEqn, inputs: list[Value], settings: Settings) -> list[Value]:
     if eqn.primitive in control.RULES:
-        return control.RULES[eqn.primitive](eqn, inputs, settings, interpret)
+        inside = settings._replace(path=(*settings.path, id(eqn)))
+        return control.RULES[eqn.primitive](eqn, inputs, inside, interpret)
 
     common = all(value.common for value in inputs) and not eqn.effects
     common |= isolation.refuses_rows(eqn)
@@ -70,6 +79,8 @@ def _apply(eqn: core.JaxprEqn, inputs: list[Value], settings: Settings) -> list[
     else:
         arrays = isolation.bind(eqn, inputs, functools.partial(interpret, settings=settings))
     outputs = [Value(array, common=common) for array in arrays]
+    if eqn.primitive is lax.convert_element_type_p:
+        outputs = [_after_cast(*inputs, *outputs)]
     rule = table.RULES.find(eqn.primitive)
     if rule is not None and all(map(_is_real, eqn.outvars)):
         try:

@@ -7,11 +7,12 @@ in `axes` make up the result, and all others are summed over: those are the posi
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from jdp._factored import mesh
 
@@ -24,6 +25,7 @@ class Label:
 
 
 Axes = tuple[tuple[Label, ...], ...]
+Path = tuple[int, ...]
 
 
 def extent(labels: Iterable[Label]) -> int:
@@ -75,6 +77,8 @@ class Term:
     activation: bool = False
     """Whether it comes from a product with a weight, and so is seldom a parameter's gradient."""
     precision: Any = None
+    operands: DTypeLike | None = None
+    """The dtype that the model multiplies in, if the term stands for one of its products."""
     source: object = dataclasses.field(default_factory=object)
     """A token shared by all the terms that descend from one equation."""
 
@@ -154,6 +158,10 @@ class Term:
         axes = tuple(axis_of(*swap(axis)) for axis in self.axes)
         return self.replace(factors=tuple(map(update, self.factors)), axes=axes)
 
+    def stored(self, array: jax.Array) -> jax.Array:
+        """A float factor that a rule has widened, back in bfloat16 if the product reads that."""
+        return array.astype(jnp.bfloat16) if self.operands == jnp.bfloat16 else array
+
     def is_hot(self, label: Label) -> bool:
         return any(f.hot is label for f in self.factors)
 
@@ -172,6 +180,10 @@ class Value(NamedTuple):
     """Whether it is known not to depend on the example."""
     why: str | None = None
     """Why it has no terms, if it might have had some."""
+    narrow: jax.Array | None = None
+    """The same values in fewer bits, if the array was cast from those."""
+    looped: bool = False
+    """Whether its leading axis counts the steps of a scan."""
 
     def plain(self) -> Term:
         """The array as a term with one factor."""
@@ -187,9 +199,22 @@ class Declined(Exception):
     """A rule does not apply. The message, if any, tells a user why the value is dense."""
 
 
+class Layers(Protocol):
+    """Finishes the gradients of stacked layers inside the scan that makes them."""
+
+    def finish(self, path: Path, outputs: Sequence[Value]) -> dict[int, jax.Array]:
+        """One layer's sums over the batch, by parameter, from the results of a scan's body."""
+
+    def keep(self, sums: dict[int, jax.Array]) -> None:
+        """Takes those sums, stacked."""
+
+
 class Settings(NamedTuple):
     """What a run of the interpreter is for."""
 
     grouping: bool = False
     """Whether to merge products for an ordinary gradient, instead of keeping them for norms."""
     group_size: int | None = None
+    layers: Layers | None = None
+    path: Path = ()
+    """The ids of the equations that hold the program at hand."""

@@ -1,5 +1,6 @@
 """Turns the interpreter's terms into the blocks that norms and sums work on."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jdp._factored import blocks
+from jdp._factored import blocks, units
 from jdp._factored.blocks import STACK, Block, Gradient, Layout
 from jdp._gradients import cost, images, windows
 from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, extent
@@ -74,10 +75,14 @@ def _join(terms: Sequence[blocks.Term]) -> blocks.Term:
     return tuple(jnp.concatenate(factors, axis=1) for factors in zip(*terms, strict=True))
 
 
-def _sort_out(terms: Sequence[Term]) -> dict[Layout, list[list[blocks.Term]]]:
+def _sort_out(
+    terms: Sequence[Term], *, narrow: bool = False
+) -> dict[Layout, list[list[blocks.Term]]]:
     """Terms by layout, and within a layout by the kinds of their factors."""
     found: dict[Layout, dict[Any, list[blocks.Term]]] = {}
     for layout, term in map(_canonical, terms):
+        if narrow:
+            term = tuple(f if blocks.is_index(f) else f.astype(jnp.bfloat16) for f in term)
         kinds = tuple(factor.dtype for factor in term)
         found.setdefault(layout, {}).setdefault(kinds, []).append(term)
     return {layout: list(kinds.values()) for layout, kinds in found.items()}
@@ -91,11 +96,13 @@ def evaluate(terms: Sequence[Term], like: Any, group_size: int | None = None) ->
         for alike in kinds:
             step = group_size or len(alike)
             for first in range(0, len(alike), step):
-                joined = tuple(factor[None] for factor in _join(alike[first : first + step]))
+                joined = _join(alike[first : first + step])
                 if any(factor.dtype != like.dtype for factor in joined):
                     wide = blocks.working_dtype(like.dtype, *(factor.dtype for factor in joined))
                     joined = tuple(f if blocks.is_index(f) else f.astype(wide) for f in joined)
-                parts.append((layout, blocks.term_sum(joined, layout, precision)))
+                parts.append(
+                    (layout, blocks.term_sum(joined, layout, blocks.at_precision(precision)))
+                )
     return blocks.assemble(parts, like.shape, like.dtype)
 
 
@@ -111,8 +118,16 @@ def _merge_rows(term: blocks.Term) -> blocks.Term:
     return merged if hot == 0 else merged[::-1]
 
 
+def _without_dropped(term: blocks.Term) -> blocks.Term:
+    """Zeroes the values of look-ups that go to no row, which may be anything."""
+    for index in filter(blocks.is_index, term):
+        kept = (index >= 0)[..., None]
+        return tuple(f if f is index else jnp.where(kept, f, 0) for f in term)
+    return term
+
+
 def _block(layout: Layout, kinds: list[list[blocks.Term]]) -> Block:
-    terms = tuple(map(_join, kinds))
+    terms = tuple(_without_dropped(_join(alike)) for alike in kinds)
     if len({len(term) for term in terms}) > 1:
         raise Declined(_MISMATCH)
     (first, *others) = terms
@@ -127,13 +142,19 @@ def _overlap(a: Term | Layout, b: Term | Layout) -> bool:
     return all(i < j + n and j < i + m for i, m, j, n in edges)
 
 
+def _is_bfloat16(terms: Sequence[Term]) -> bool:
+    """Whether the model's products read bfloat16. All factors, even look-ups, are then kept so."""
+    products = [term.operands for term in terms if term.operands is not None]
+    return bool(products) and all(dtype == jnp.bfloat16 for dtype in products)
+
+
 def _blocks(terms: Sequence[Term], shape: tuple[int, ...]) -> tuple[Block, ...]:
     spans = {(term.start, term.shape): term for term in terms}.values()
     if any(_overlap(a, b) for a, b in itertools.combinations(spans, 2)):
         terms = [windows.fill(term, shape) for term in terms]
     if any(extent(f.hot for f in term.factors if f.hot) >= 2**31 for term in terms):
         raise Declined("it has too many rows for 32-bit indices")
-    found = _sort_out(terms)
+    found = _sort_out(terms, narrow=_is_bfloat16(terms))
     if any(_overlap(a, b) for a, b in itertools.combinations(found, 2)):
         if any(term.is_plain for term in terms):
             raise Declined("one of its uses gives a dense gradient")
@@ -141,17 +162,25 @@ def _blocks(terms: Sequence[Term], shape: tuple[int, ...]) -> tuple[Block, ...]:
     return tuple(_block(layout, kinds) for layout, kinds in found.items())
 
 
-def _choose(terms: Sequence[Term], shape: tuple[int, ...]) -> tuple[tuple[Block, ...], str]:
+def _choose(terms: Sequence[Term], value: Value) -> tuple[Gradient, str]:
     """The blocks to keep and why, unless the original equation's dense value is best."""
-    packed = _blocks(terms, shape)
+    shape = jnp.shape(value.array)
+    precision = units.highest(
+        term.precision for term in terms if sum(not f.hot for f in term.factors) > 1
+    )
+    packed = Gradient(shape, None, _blocks(terms, shape), precision=precision)
+    compact = images.compact(terms, packed.blocks[0]) if terms else None
     try:
-        reason = cost.judge(packed, math.prod(shape))
+        reason = cost.judge(packed, _dense(value).dtype)
     except Declined as declined:
-        if deferred := images.compact(terms, packed[0], dense=True):
-            return (deferred,), str(declined)
-        raise
-    compact = images.compact(terms, packed[0], dense=False) if terms else None
-    return (compact,) if compact else packed, reason
+        if not (compact or cost.should_defer(packed)):
+            raise
+        packed, reason = dataclasses.replace(packed, deferred=True), str(declined)
+    return dataclasses.replace(packed, blocks=(compact,)) if compact else packed, reason
+
+
+def _dense(value: Value) -> jax.Array:
+    return jnp.asarray(value.array if value.narrow is None else value.narrow)
 
 
 def gradient(value: Value) -> tuple[Gradient, str]:
@@ -162,11 +191,11 @@ def gradient(value: Value) -> tuple[Gradient, str]:
             return Gradient(shape, common=value.array), "the same for every example"
         if value.terms is None:
             raise Declined(value.why or _NO_FACTORS)
-        common = [term for term in value.terms if term.common]
-        own = [term for term in value.terms if not term.common]
-        packed, reason = _choose(own, shape)
+        packed, reason = _choose([term for term in value.terms if not term.common], value)
     except Declined as declined:
         # A bias would otherwise inherit whatever reason its layer's cotangent has.
         reason = (str(declined) or _MISMATCH) if sum(n > 1 for n in shape) > 1 else _NO_FACTORS
-        return Gradient(shape, dense=value.array), reason
-    return Gradient(shape, None, packed, evaluate(common, value.array) if common else None), reason
+        return Gradient(shape, dense=_dense(value), looped=value.looped), reason
+    if common := [term for term in value.terms if term.common]:
+        return dataclasses.replace(packed, common=evaluate(common, value.array)), reason
+    return packed, reason

@@ -1,5 +1,6 @@
 """Per-example gradients: trace one example, rewrite its gradient, and map that over the batch."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,13 +8,12 @@ from typing import Any, NamedTuple
 import jax
 
 from jdp._factored import mesh
-from jdp._factored.batch import Origin
-from jdp._factored.blocks import Gradient
 from jdp._factored.convert import zero_masked
 from jdp._factored.nodes import PerExample, Slot, guard
 from jdp._gradients import compat, inputs, losses, meshes, pack
 from jdp._gradients.inputs import Rows
 from jdp._gradients.interpreter import interpret
+from jdp._gradients.layerwise import Finisher, Gradients, Request, Sums, joined, split_common
 from jdp._gradients.lazy import Settings, Value
 
 
@@ -21,50 +21,73 @@ class Result(NamedTuple):
     values: jax.Array
     aux: Any
     mask: jax.Array
-    gradients: list[Gradient]
-    reasons: list[str]
+    gradients: Gradients
+    """By the parameter's place, for all that are not in `sums`."""
+    sums: Sums
+    """What a `Request` has finished."""
+    reasons: dict[int, str]
+
+
+@dataclasses.dataclass
+class _Notes:
+    """What tracing one example finds out."""
+
+    reasons: dict[int, str] = dataclasses.field(default_factory=dict)
+    firsts: list[int] = dataclasses.field(default_factory=list)
+    """For each array of the gradients, the first that equals it."""
 
 
 def _one_example(
-    grad: Callable[..., Any], reasons: list[str], params: Any, example: Any, key: Any
-) -> tuple[Any, list[Any]]:
-    """Returns ((loss, aux, gradients), the parts of the gradients common to all examples)."""
-    args = (params, example, key)
-    program = compat.trace(grad, *args)
-    meshes.check_isolated(program, (example, key))
+    grad: Callable[..., Any], request: Request | None, notes: _Notes, params: Any, row: Rows
+) -> tuple[Any, Any]:
+    """Returns (gradients, (loss, aux)), and what has no example axis: common parts and sums."""
+    program = compat.trace(grad, params, row.examples, row.keys)
+    meshes.check_isolated(program, (row.examples, row.keys))
 
-    def rewritten(params: Any, *own: Any) -> Any:
+    def rewritten(params: Any, row: Rows) -> Any:
         values = [Value(leaf, common=True) for leaf in jax.tree.leaves(params)]
-        outputs = interpret(program, [*values, *map(Value, jax.tree.leaves(own))], Settings())
-        gradients, reasons[:] = zip(*map(pack.gradient, outputs[-len(values) :]), strict=True)
-        (value, aux), _ = program.structure.unflatten([output.array for output in outputs])
-        common = [gradient.common for gradient in gradients]
-        return (value, aux, [Gradient(g.shape, g.dense, g.blocks) for g in gradients]), common
+        own = map(Value, jax.tree.leaves((row.examples, row.keys)))
+        layers = request and Finisher(request, program, len(values), row.mask)
+        outputs = interpret(program, [*values, *own], Settings(layers=layers))
+        sums, gradients = layers.sums if layers else {}, {}
+        for place, output in enumerate(outputs[-len(values) :]):
+            if place not in sums:
+                gradients[place], notes.reasons[place] = pack.gradient(output)
+        results, _ = program.structure.unflatten([output.array for output in outputs])
+        gradients, common = split_common(gradients)
+        return (gradients, results), (common, sums)
 
     # Tracing once more drops the dense values that nothing reads, also outside jit.
-    return compat.trace(rewritten, *args)(*args)
+    final = compat.trace(rewritten, params, row)
+    mapped, shared = final(params, row)
+    notes.firsts = compat.first_equals(final)[: len(jax.tree.leaves(mapped[0]))]
+    return mapped, shared
 
 
-def compute(loss: Callable[..., Any], has_aux: bool, params: Any, rows: Rows) -> Result:
+def compute(
+    loss: Callable[..., Any], has_aux: bool, params: Any, rows: Rows, request: Request | None = None
+) -> Result:
     """Each row's loss and gradients."""
-    reasons: list[str] = []
+    notes = _Notes()
     grad = jax.value_and_grad(losses.unit_loss(loss, has_aux), has_aux=True)
     # Inside shard_map, the gradient of a replicated parameter would be summed across devices.
     params = mesh.vary(params, mesh.varying_axes(rows))
     row_spec = mesh.row_spec(rows)
 
     def mapped(grad: Callable[..., Any], params: Any, rows: Rows) -> Any:
-        one = jax.vmap(functools.partial(_one_example, grad, reasons), (None, 0, 0), (0, None))
-        (value, aux, gradients), common = one(params, rows.examples, rows.keys)
-        value, aux = jax.tree.map(functools.partial(zero_masked, rows.mask), (value, aux))
-        pairs = zip(mesh.split_rows(gradients, row_spec), common, strict=True)
-        return (value, aux, rows.mask), [Gradient(g.shape, g.dense, g.blocks, c) for g, c in pairs]
+        one = jax.vmap(functools.partial(_one_example, grad, request, notes), (None, 0), (0, None))
+        (own, results), (common, sums) = one(params, rows)
+        value, aux = jax.tree.map(functools.partial(zero_masked, rows.mask), results)
+        gradients = joined(mesh.split_rows(own, row_spec), common, notes.firsts)
+        return (value, aux, rows.mask), (gradients, sums)
 
     def run(grad: Callable[..., Any]) -> Result:
         # The factors stay as the compiler has them: a spec would gather those of a split weight.
         function = functools.partial(mapped, grad)
-        (value, aux, mask), gradients = mesh.automatically(function, (row_spec, None), params, rows)
-        return Result(value, aux, mask, gradients, reasons)
+        (value, aux, mask), (gradients, sums) = mesh.automatically(
+            function, (row_spec, None), params, rows
+        )
+        return Result(value, aux, mask, gradients, sums, notes.reasons)
 
     try:
         return run(grad)
@@ -72,11 +95,6 @@ def compute(loss: Callable[..., Any], has_aux: bool, params: Any, rows: Rows) ->
         if mesh.explicit_mesh((params, rows)) is None:
             raise
         return run(meshes.without_explicit_axes(grad, params, rows.examples, rows.keys))
-
-
-def wrap(gradients: list[Gradient], slots: list[Slot], mask: Any, origin: Origin | None) -> Any:
-    key = guard(len(mask))
-    return [PerExample(key, g, mask, origin, s) for g, s in zip(gradients, slots, strict=True)]
 
 
 def per_example_value_and_grad(
@@ -96,7 +114,11 @@ def per_example_value_and_grad(
         structure: Any
         leaves, structure = jax.tree.flatten(params)
         slots = Slot.of(leaves, losses.view_count(loss))
-        grads = structure.unflatten(wrap(result.gradients, slots, result.mask, origin))
+        mark = guard(len(result.mask))
+        grads = structure.unflatten(
+            PerExample(mark, result.gradients[slot.place], result.mask, origin, slot)
+            for slot in slots
+        )
         return ((result.values, result.aux) if has_aux else result.values), grads
 
     return value_and_grad

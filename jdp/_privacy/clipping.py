@@ -1,20 +1,21 @@
-"""Clipping rules, and the clipped sum of a batch's gradients."""
+"""Clipping rules, and the groups of parameters that each clips together."""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import PyTreeDef, keystr
 
 from jdp import _checks
-from jdp._factored import measure
-from jdp._factored.blocks import working_dtype
-from jdp._factored.convert import joint_norm
-from jdp._factored.nodes import PerExample, shared_mask
 
 # Outside this range, float32 could not hold the noise or the coefficients to full precision.
 SMALLEST, LARGEST = 1e-30, 1e30
+
+Shape = tuple[int, ...]
 
 
 def _norm(name: str, value: Any) -> float:
@@ -31,23 +32,39 @@ class PerLayer:
     Args:
         clip: One number, which applies to every leaf separately; or a prefix of the parameter
             tree with a number for each subtree, whose leaves are clipped together.
+        stacked: Marks the leaves whose leading axis counts separate layers, as under a scan: a
+            bool for all, or a prefix of the parameter tree. Each layer is clipped alone. `fit`
+            and `clipped_grad` then finish each layer inside the backward pass, and free its
+            factors at once. So where any leaf is stacked, a gradient that is not finite drops the
+            example from that layer or group only.
 
     Guarantee:
-        The bound is the root of the sum of the groups' squared norms: c√L for L leaves at c.
+        The bound is the root of the sum of the groups' squared norms, with a stacked group counted
+        once for each layer: c√L for L of them at c.
     """
 
     clip: Any
+    stacked: Any = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         def check(path: Any, value: Any) -> float:
-            return _norm(f"PerLayer's clip{jax.tree_util.keystr(path)}", value)
+            return _norm(f"PerLayer's clip{keystr(path)}", value)
+
+        def flag(path: jax.tree_util.KeyPath, value: object) -> bool:
+            if not isinstance(value, bool | np.bool_):
+                raise TypeError(
+                    f"PerLayer's stacked{keystr(path)} must be True or False, but it is {value!r}."
+                )
+            return bool(value)
 
         if not jax.tree.leaves(self.clip):
             raise ValueError(f"PerLayer needs a number or a tree of numbers, not {self.clip!r}.")
+        flags = jax.tree.map_with_path(flag, self.stacked)
         object.__setattr__(self, "clip", jax.tree.map_with_path(check, self.clip))
+        object.__setattr__(self, "stacked", flags if any(jax.tree.leaves(flags)) else False)
 
     def _identity(self) -> Any:
-        values, structure = jax.tree.flatten(self.clip)
+        values, structure = jax.tree.flatten((self.clip, self.stacked))
         return tuple(values), structure
 
     def __eq__(self, other: object) -> bool:
@@ -57,7 +74,8 @@ class PerLayer:
         return hash(self._identity())
 
     def __repr__(self) -> str:
-        return f"PerLayer({self.clip!r})"
+        stacked = "" if self.stacked is False else f", stacked={self.stacked!r}"
+        return f"PerLayer({self.clip!r}{stacked})"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,64 +159,80 @@ def split_noise(rule: Rule, noise_multiplier: float, batch_size: float) -> tuple
     return (noise_multiplier**-2 - (2 * count_noise) ** -2) ** -0.5, count_noise
 
 
-def _groups(rule: Rule, structure: Any) -> list[tuple[list[int], float]]:
-    """The leaves that are clipped together, with the norm of each such group."""
-    places = list(range(structure.num_leaves))
-    if isinstance(rule, Automatic):
-        return [(places, rule.norm)]
-    if isinstance(rule, Adaptive):
-        return [(places, rule.initial)]
-    if not isinstance(rule, PerLayer):
-        return [(places, rule)]
-    if isinstance(rule.clip, float):
-        return [([place], rule.clip) for place in places]
+class Group(NamedTuple):
+    """Leaves that are clipped together, by their places in the parameter tree."""
+
+    members: tuple[int, ...]
+    norm: float
+    layers: int | None = None
+    """If the leaves are stacked, the number of layers, each of which is clipped alone."""
+
+
+def _subtrees(name: str, tree: Any, structure: PyTreeDef) -> list[tuple[tuple[int, ...], Any]]:
+    """Each value in a prefix of the parameters, with the places of the leaves under it."""
     prefix: Any
-    norms, prefix = jax.tree.flatten(rule.clip)
+    values, prefix = jax.tree.flatten(tree)
     try:
-        subtrees = prefix.flatten_up_to(structure.unflatten(places))
+        subtrees = prefix.flatten_up_to(jax.tree.unflatten(structure, range(structure.num_leaves)))
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"PerLayer's tree must be a prefix of the parameters, but it is {prefix} and they are "
-            f"{structure}."
+            f"PerLayer's {name} must be a prefix of the parameters, but it is {prefix} and they "
+            f"are {structure}."
         ) from error
-    groups = zip(map(jax.tree.leaves, subtrees), norms, strict=True)
-    return [(members, norm) for members, norm in groups if members]
+    pairs = zip(map(jax.tree.leaves, subtrees), values, strict=True)
+    return [(tuple(members), value) for members, value in pairs if members]
 
 
-def total_bound(rule: Rule, structure: Any) -> float:
+def _per_layer(rule: PerLayer, structure: PyTreeDef, shapes: Sequence[Shape]) -> list[Group]:
+    def name(place: int) -> str:
+        paths = jax.tree.leaves_with_path(jax.tree.unflatten(structure, range(len(shapes))))
+        return f"params{keystr(paths[place][0])}"
+
+    layers: list[int | None] = [None] * len(shapes)
+    for members, is_stacked in _subtrees("stacked", rule.stacked, structure):
+        for place in members if is_stacked else ():
+            if not shapes[place]:
+                raise ValueError(
+                    f"{name(place)} is a scalar, so it has no axis of layers. Give PerLayer's "
+                    "stacked a tree that is False for it."
+                )
+            layers[place] = shapes[place][0]
+    if isinstance(rule.clip, float):
+        return [Group((place,), rule.clip, count) for place, count in enumerate(layers)]
+    found = []
+    for members, norm in _subtrees("tree", rule.clip, structure):
+        for first, other in ((members[0], place) for place in members):
+            if layers[other] != layers[first]:
+                one, two = (
+                    f"{name(p)} " + ("is not stacked" if n is None else f"has {n} layers")
+                    for p, n in ((first, layers[first]), (other, layers[other]))
+                )
+                raise ValueError(
+                    f"{one} and {two}, so PerLayer cannot clip them together. Give each a number "
+                    "of its own in clip."
+                )
+        found.append(Group(members, norm, layers[members[0]]))
+    return found
+
+
+def groups(rule: Rule, structure: PyTreeDef, shapes: Sequence[Shape]) -> list[Group]:
+    """What a rule clips together, in parameters of this structure and these shapes."""
+    if isinstance(rule, PerLayer):
+        return _per_layer(rule, structure, shapes)
+    everything = tuple(range(len(shapes)))
+    if isinstance(rule, Automatic):
+        return [Group(everything, rule.norm)]
+    return [Group(everything, rule.initial if isinstance(rule, Adaptive) else rule)]
+
+
+def groups_of(rule: Rule, params: Any) -> list[Group]:
+    leaves, structure = jax.tree.flatten(params)
+    return groups(rule, structure, list(map(np.shape, leaves)))
+
+
+def total_bound(found: Sequence[Group]) -> float:
     """The L2 bound on one example's contribution. For `Adaptive`, the first one."""
-    return math.hypot(*(norm for _, norm in _groups(rule, structure)))
-
-
-def clip_and_sum(
-    nodes: list[PerExample], structure: Any, rule: Rule, bound: Any
-) -> tuple[list[jax.Array], jax.Array]:
-    """Each leaf's sum of clipped gradients, and the sum of the votes on an adaptive threshold.
-
-    Guarantee:
-        One row changes the sums by at most `bound`, within 0.1%, and the votes by at most ½. A
-        row that is masked, or has a non-finite entry in any leaf, adds nothing to the sums.
-    """
-    groups, mask = _groups(rule, structure), shared_mask(nodes)
-    dtype = working_dtype(*(node._slot.dtype for node in nodes))
-    measured = [measure.measure(node._gradient, len(mask), dtype) for node in nodes]
-    norms = [joint_norm([measured[place].norms for place in members]) for members, _ in groups]
-    usable = mask & jnp.isfinite(jnp.stack(norms)).all(0)
-    sums = {}
-    for (members, limit), norm in zip(groups, norms, strict=True):
-        limit = bound.astype(dtype) if isinstance(rule, Adaptive) else limit
-        if isinstance(rule, Automatic):
-            scale = limit / (norm + rule.stability)
-        else:
-            scale = jnp.where(norm > limit, limit / norm, 1)
-        # A subnormal coefficient could round upwards by much more than 0.1%.
-        scale = jnp.where(usable & (scale >= jnp.finfo(dtype).tiny) & (scale < jnp.inf), scale, 0)
-        sums.update({p: measure.weighted_sum(measured[p], scale) for p in members})
-    votes = jnp.zeros((), jnp.float32)
-    if isinstance(rule, Adaptive):
-        ballots = jnp.where(norms[0] <= bound.astype(dtype), jnp.float32(0.5), jnp.float32(-0.5))
-        votes = jnp.where(mask, ballots, 0).sum()
-    return [sums[place] for place in range(len(nodes))], votes
+    return math.hypot(*(g.norm * math.sqrt(1 if g.layers is None else g.layers) for g in found))
 
 
 def next_bound(rule: Adaptive, bound: jax.Array, votes: jax.Array, batch_size: float) -> jax.Array:

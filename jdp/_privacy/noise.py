@@ -1,25 +1,36 @@
-"""Gaussian noise in which each value depends only on the key, the leaf and the index."""
+"""Gaussian noise in which each value depends only on the key, the leaf and the index.
+
+A block of 128 random bits is a point in the plane, by Box–Muller. If noise is *paired*, both of its
+coordinates are used: the sines of 64 blocks fill 64 entries, and their cosines the next 64.
+Otherwise each entry is the sine of a block of its own.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
 
+from jdp._factored import cpu, mesh
 from jdp._privacy import tails
 from jdp._privacy.streams import threefry
 
+Shape = tuple[int, ...]
+
 _WORD = 2**32
 
-# Leaves of up to this many values are drawn together, in rows of `_ROW`. The pool is not split
-# over devices, so when there are several it takes only vectors that are not split either.
-_SMALL, _ROW = 2**15, 64
+_HALF, _ROW = 64, 128
+
+# Leaves of up to this many values are drawn together, in whole rows. The pool is not split over
+# devices, so when there are several it takes only vectors that are not split either.
+_POOLED = 2**22
 
 # A Padé approximant of sin(x) / x in powers of x², good to 1e-9 for |x| ≤ π/2.
 _ABOVE = (1, -29593 / 207636, 34911 / 7613320, -479249 / 11511339840)
@@ -33,17 +44,25 @@ def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
     return total
 
 
-def normal_from_bits(words: Sequence[jax.Array], dtype: Any) -> jax.Array:
-    """A standard normal value from 128 bits, by Box–Muller: 104 for the radius, 24 for the angle.
+def normal_from_bits(
+    words: Sequence[jax.Array], dtype: Any, cosine: ArrayLike = False
+) -> jax.Array:
+    """A standard normal value from 128 bits: 104 for the radius, and 24 for the angle.
 
-    Only one of the pair is used. That keeps the function elementwise, so it fuses and shards.
+    The angle's last bit says which half of the circle it lies in, which the sine does not show.
     """
     *radial, last = words
     uniform = (last & np.uint32(0xFF)).astype(dtype) * 2.0**-8 + 2.0**-9
     for word in reversed(radial):
         uniform = (word.astype(dtype) + uniform) * 2.0**-32
     radius = jnp.sqrt(jnp.maximum(-2 * jnp.log(uniform), 0))
-    angle = ((last >> np.uint32(8)).astype(dtype) - (2**23 - 0.5)) * (math.pi * 2.0**-24)
+    turn = (last >> np.uint32(8)).astype(dtype) - (2**23 - 0.5)
+    if cosine is not False:
+        rest, is_left = 2**23 - jnp.abs(turn), last & np.uint32(0x100) > 0
+        turn = lax.select(
+            jnp.broadcast_to(cosine, turn.shape), lax.select(is_left, -rest, rest), turn
+        )
+    angle = turn * (math.pi * 2.0**-24)
     # XLA's own sine is several times slower on a CPU. And since XLA does not repeat a division,
     # ending with one keeps it from running the whole generator again for each reader.
     return radius * angle * _polynomial(_ABOVE, angle**2) / _polynomial(_BELOW, angle**2)
@@ -62,27 +81,39 @@ def index_words(shape: tuple[int, ...]) -> list[jax.Array]:
     return words
 
 
-def _normal(key: Any, counter: Sequence[Any], dtype: Any, draws: int) -> jax.Array:
+class _Kind(NamedTuple):
+    dtype: DTypeLike
+    draws: int
+    paired: bool
+
+
+def _averaged(
+    value: Callable[[Sequence[jax.Array]], jax.Array], key: Any, counter: Sequence[Any], draws: int
+) -> jax.Array:
     """The noise at a counter of three words: two for the index, and the leaf's place."""
 
-    def one(draw: Any) -> jax.Array:
-        return normal_from_bits(threefry(key, [*counter, jnp.uint32(draw)]), dtype)
+    def one(draw: ArrayLike) -> jax.Array:
+        return value(threefry(key, [*counter, jnp.uint32(draw)]))
 
     if draws == 1:
         return one(0)
-    zeros = jnp.zeros_like(counter[0] + counter[2] + key[0], dtype)
+    zeros = mesh.zeros_like(jax.eval_shape(one, 0))
     return lax.fori_loop(0, draws, lambda i, total: total + one(i), zeros) / math.sqrt(draws)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _draw(key: Any, leaves: Any, shape: tuple[int, ...], dtype: Any, draws: int) -> jax.Array:
-    """Noise for several leaves of one shape, stacked."""
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _draw(key: Any, leaves: Any, shape: tuple[int, ...], kind: _Kind) -> jax.Array:
+    """Noise for several leaves of one shape, stacked. It is elementwise, so it fuses and shards."""
     if any(size > _WORD for size in shape):
         size = math.prod(shape)
-        flat = _draw(key, leaves, (-(-size // _WORD), _WORD), dtype, draws).reshape(len(leaves), -1)
+        flat = _draw(key, leaves, (-(-size // _WORD), _WORD), kind).reshape(len(leaves), -1)
         return flat[:, :size].reshape(len(leaves), *shape)
-    counter = [*index_words(shape), leaves.reshape(-1, *(1,) * len(shape))]
-    return _normal(key, counter, dtype, draws)
+    (low, high), places = index_words(shape), leaves.reshape(-1, *(1,) * len(shape))
+    value = functools.partial(normal_from_bits, dtype=kind.dtype)
+    if kind.paired:
+        value = functools.partial(value, cosine=low & np.uint32(_HALF) > 0)
+        low &= ~np.uint32(_HALF)
+    return _averaged(value, key, [low, high, places], kind.draws)
 
 
 def _offsets(key: Any, heights: Iterable[int]) -> Iterator[jax.Array]:
@@ -102,17 +133,39 @@ def _rows(array: jax.Array, top: jax.Array, height: int) -> jax.Array:
     return lax.dynamic_slice_in_dim(array, top, height, allow_negative_indices=False)
 
 
-def _draw_pool(key: Any, like: dict[int, Any], dtype: Any, draws: int) -> dict[int, jax.Array]:
-    """Noise for small leaves of any shapes, from one array in which each takes whole rows."""
-    heights = {place: -(-leaf.size // _ROW) for place, leaf in like.items()}
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _cut(pool: jax.Array, top: jax.Array, shape: tuple[int, ...], paired: bool) -> jax.Array:
+    size = math.prod(shape)
+    rows = _rows(pool, top, -(-size // _ROW))
+    if paired:
+        both = jnp.broadcast_to(rows[:, None], (len(rows), 2, _HALF))
+        rows = lax.select(lax.broadcasted_iota(np.int32, both.shape, 1) == 0, both.real, both.imag)
+    return rows.ravel()[:size].reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _draw_pool(
+    key: jax.Array, shapes: tuple[tuple[int, Shape], ...], kind: _Kind
+) -> dict[int, jax.Array]:
+    """Noise for leaves, by place and shape, from one array in which each takes whole rows."""
+
+    def point(words: Sequence[jax.Array]) -> jax.Array:
+        """As one complex number, which is the only way to get two results from a CPU's kernel."""
+        sine = normal_from_bits(words, kind.dtype)
+        return lax.complex(sine, normal_from_bits(words, kind.dtype, True)) if kind.paired else sine
+
+    heights = {place: -(-math.prod(shape) // _ROW) for place, shape in shapes}
     leaves = np.repeat(np.array(list(heights), np.uint32), list(heights.values()))[:, None]
     starts = np.concatenate([_ROW * np.arange(n, dtype=np.uint32) for n in heights.values()])
-    index = starts[:, None] + lax.broadcasted_iota(jnp.uint32, (len(starts), _ROW), 1)
-    pool = _normal(key, [index, np.uint32(0), leaves], dtype, draws)
-    noise, tops = {}, _offsets(key, heights.values())
-    for (place, leaf), top in zip(like.items(), tops, strict=False):
-        noise[place] = _rows(pool, top, heights[place]).ravel()[: leaf.size].reshape(leaf.shape)
-    return noise
+
+    def draw() -> jax.Array:
+        columns = lax.broadcasted_iota(jnp.uint32, (len(starts), _HALF if kind.paired else _ROW), 1)
+        return _averaged(point, key, [columns + starts[:, None], np.uint32(0), leaves], kind.draws)
+
+    # Or the compiler would take the numbers apart again.
+    pool = lax.optimization_barrier(cpu.apart(draw)) if kind.paired else draw()
+    tops = zip(shapes, _offsets(key, heights.values()), strict=False)
+    return {place: _cut(pool, top, shape, kind.paired) for (place, shape), top in tops}
 
 
 def standard_normal(
@@ -120,28 +173,35 @@ def standard_normal(
     like: Sequence[Any],
     noise_multiplier: float,
     layouts: Sequence[Hashable] | None = None,
+    *,
+    paired: bool = False,
 ) -> list[jax.Array]:
     """Independent standard normal noise for each array, with tails fit for the multiplier.
 
     Each copy of the generator takes a tenth of a second to compile, so arrays share one where
     they can, which does not change their values. A stack has one sharding, so only arrays with
-    equal `layouts` are stacked.
+    equal `layouts` are stacked. The largest stand alone, so that their noise is never stored.
     """
     draws = tails.draws(noise_multiplier)
-    pools: dict[Any, dict[int, Any]] = {}
+    pools: dict[_Kind, list[tuple[int, Shape]]] = {}
     stacks: dict[Any, list[int]] = {}
     for place, leaf in enumerate(like):
-        layout = layouts[place] if layouts else PartitionSpec()
+        layout, kind = (
+            layouts[place] if layouts else PartitionSpec(),
+            _Kind(leaf.dtype, draws, paired),
+        )
         is_whole = isinstance(layout, PartitionSpec) and not any(layout)
-        if 0 < leaf.size <= _SMALL and (jax.device_count() == 1 or (is_whole and leaf.ndim < 2)):
-            pools.setdefault(leaf.dtype, {})[place] = leaf
+        if leaf.size > _POOLED:
+            stacks[leaf.shape, kind, None, place] = [place]
+        elif leaf.size and (jax.device_count() == 1 or (is_whole and leaf.ndim < 2)):
+            pools.setdefault(kind, []).append((place, leaf.shape))
         else:
-            stacks.setdefault((leaf.shape, leaf.dtype, layout), []).append(place)
+            stacks.setdefault((leaf.shape, kind, layout), []).append(place)
     noise: dict[int, jax.Array] = {}
-    for dtype, pool in pools.items():
-        noise.update(_draw_pool(key, pool, dtype, draws))
-    for (shape, dtype, _), places in stacks.items():
-        stack = _draw(key, np.array(places, np.uint32), shape, dtype, draws)
+    for kind, pool in pools.items():
+        noise.update(_draw_pool(key, tuple(pool), kind))
+    for (shape, kind, *_), places in stacks.items():
+        stack = _draw(key, np.array(places, np.uint32), shape, kind)
         for place, top in zip(places, _offsets(key, itertools.repeat(1)), strict=False):
             noise[place] = stack[0] if len(places) == 1 else _rows(stack, top, 1)[0]
     return [noise[place] for place in range(len(like))]

@@ -6,7 +6,6 @@ import warnings
 from fractions import Fraction
 from typing import Any, Literal
 
-import jax
 import numpy as np
 import optax
 from jax.sharding import NamedSharding
@@ -265,7 +264,7 @@ class Plan:
             )
         if isinstance(rule, clipping.PerLayer) and params is None:
             raise ValueError("noise_std needs params to find the total bound of PerLayer.")
-        bound = clipping.total_bound(rule, jax.tree.structure(0 if params is None else params))
+        bound = clipping.total_bound(clipping.groups_of(rule, 0 if params is None else params))
         return self.noise_multiplier * bound / self.batch_size
 
     def report(self, state: Any = None) -> Report:

@@ -13,8 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jdp import _checks
 from jdp._factored import mesh
 from jdp._factored.blocks import working_dtype
-from jdp._factored.nodes import Clipped
+from jdp._factored.nodes import Clipped, shape_of, shared_mask
 from jdp._privacy import clipping, noise, stamps, streams, wiring
+from jdp._privacy.clipped_sum import Clipper
 from jdp._privacy.state import RULES, PrivatizeState, fingerprint_words
 
 
@@ -39,7 +40,10 @@ class _Mechanism:
     key: np.ndarray | None = dataclasses.field(repr=False)
 
     def init(self, params: Any) -> PrivatizeState:
-        leaves, structure = jax.tree.flatten(params)
+        leaves, bound = (
+            jax.tree.leaves(params),
+            clipping.total_bound(clipping.groups_of(self.rule, params)),
+        )
         strategy = history = None
         if self.plan is not None and len(self.plan.strategy) > 1:
             strategy = jnp.asarray(self.plan.strategy, jnp.float32)
@@ -49,7 +53,7 @@ class _Mechanism:
             key=jnp.array(streams.fresh_key(params) if self.key is None else self.key),
             steps=jnp.zeros((), jnp.int32),
             refused=jnp.zeros((), jnp.int32),
-            bound=jnp.array(self._bound(structure), jnp.float32),
+            bound=jnp.array(bound, jnp.float32),
             plan=jnp.array(fingerprint_words(self.plan and self.plan.fingerprint)),
             fixed_secret=jnp.array(self.key is not None, jnp.int32),
             rule=jnp.array(RULES.index(type(self.rule)), jnp.int32),
@@ -57,9 +61,6 @@ class _Mechanism:
             strategy=strategy,
             history=history,
         )
-
-    def _bound(self, structure: Any) -> float:
-        return clipping.total_bound(self.rule, structure)
 
     def update(
         self, updates: Any, state: PrivatizeState, params: Any = None
@@ -85,7 +86,8 @@ class _Mechanism:
     ) -> tuple[list[jax.Array], PrivatizeState]:
         is_adaptive = isinstance(self.rule, clipping.Adaptive)
         first = nodes[0]
-        bound: Any = state.bound if is_adaptive else self._bound(structure)
+        groups = clipping.groups(self.rule, structure, list(map(shape_of, nodes)))
+        bound: Any = state.bound if is_adaptive else clipping.total_bound(groups)
         if isinstance(first, Clipped):
             sums, votes = [node._total for node in nodes], first._votes
             if is_adaptive:
@@ -96,7 +98,9 @@ class _Mechanism:
                 intact = (jnp.stack([node._bound for node in nodes]) == np.float32(bound)).all()
                 sums = [jnp.where(intact, total, jnp.nan) for total in sums]
         else:
-            sums, votes = clipping.clip_and_sum(nodes, structure, self.rule, bound)
+            clip = Clipper(self.rule, groups, working_dtype(*(n._slot.dtype for n in nodes)), bound)
+            totals, votes = clip(dict(enumerate(n._gradient for n in nodes)), shared_mask(nodes))
+            sums = [totals[place] for place in range(len(nodes))]
         if axes:
             sums = jax.lax.psum(sums, axes)
             votes = jax.lax.psum(votes, axes) if is_adaptive else votes
@@ -123,7 +127,10 @@ class _Mechanism:
             if self.key is None:
                 key = streams.apart(key, jax.lax.stop_gradient(sums))
             like = [*sums, votes] if is_adaptive else sums
-            draws = noise.standard_normal(key, like, self.noise_multiplier, [*layouts, None])
+            # Pairs cost half as much. But a fixed secret gives the same noise in every release.
+            draws = noise.standard_normal(
+                key, like, self.noise_multiplier, [*layouts, None], paired=self.key is None
+            )
             if is_adaptive:
                 votes = votes + self.count_noise * draws.pop()
             if state.history is not None:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jdp import _checks
 from jdp._gradients import inputs
 from jdp._privacy.plan import Plan
 from jdp._privacy.state import PrivatizeState, parts
@@ -45,6 +46,15 @@ def check_loss(loss: Any, takes_key: bool) -> None:
             "loss must take (params, example), where example is one row of data, such as (x, y). "
             "If it also takes a random key, pass loss_takes_key=True."
         )
+
+
+def microbatch_size(size: int | str | None) -> int | None:
+    """The size, if it is a number."""
+    if isinstance(size, str) and size != "auto":
+        raise ValueError(f"microbatch_size must be an integer or 'auto', but it is {size!r}.")
+    return (
+        None if size is None or isinstance(size, str) else _checks.integer("microbatch_size", size)
+    )
 
 
 def _accepts(function: Any, count: int) -> bool:

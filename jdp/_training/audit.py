@@ -96,11 +96,23 @@ def _data(plan: Plan, canaries: int) -> sources.Source:
     return by_user(numbers.take(owners), owners, max_records=_RECORDS)
 
 
-def _leaf_norms(rule: clipping.Rule) -> Any:
-    """A tree of parameters for the rule, with the norm that a clipped canary has in each."""
-    if isinstance(rule, clipping.PerLayer):
-        return [rule.clip] * 2 if isinstance(rule.clip, float) else rule.clip
-    return [clipping.total_bound(rule, jax.tree.structure(0)) / math.sqrt(2)] * 2
+def _both(first: Any, second: Any) -> Any:
+    """The least tree that two trees are prefixes of, with the leaves of the first."""
+    if jax.tree_util.all_leaves([first]) or jax.tree_util.all_leaves([second]):
+        return jax.tree.map(lambda _: first, second)
+    return jax.tree.map(_both, first, second, is_leaf=lambda node: node is not first)
+
+
+def _leaves(rule: clipping.Rule, count: int) -> tuple[Any, list[float]]:
+    """Parameters for the rule, and the norm that a clipped canary has in each leaf or layer."""
+    if not isinstance(rule, clipping.PerLayer):
+        bound = clipping.total_bound(clipping.groups_of(rule, 0))
+        return [jnp.zeros(count, jnp.float32)] * 2, [bound / math.sqrt(2)] * 2
+    norms = _both(rule.clip, rule.stacked)
+    norms = [norms] * 2 if isinstance(norms, float) else norms
+    flags = _both(rule.stacked, norms)
+    params = jax.tree.map(lambda flag: jnp.zeros((2, count) if flag else count, jnp.float32), flags)
+    return params, jax.tree.leaves(norms)
 
 
 def _evidence(plan: Plan, update: np.ndarray) -> np.ndarray:
@@ -163,16 +175,14 @@ def audit(
         raise ValueError(f"canaries must be at most the plan's dataset_size ({size}), not {count}.")
     if guesses > count:
         raise ValueError(f"guesses must be at most canaries ({count}), not {guesses}.")
-    norms = _leaf_norms(clipping.as_rule(clip))
-    weights = jax.tree.leaves(norms)
+    params, weights = _leaves(clipping.as_rule(clip), count)
 
     def loss(params: Any, number: jax.Array, key: jax.Array) -> Any:
         pairs = zip(weights, jax.tree.leaves(params), strict=True)
         strength = _STRENGTH * (jax.random.uniform(key, minval=1, maxval=2) if views > 1 else 1)
-        return strength * sum(weight * leaf[number] for weight, leaf in pairs)
+        return strength * sum(weight * leaf[..., number].sum() for weight, leaf in pairs)
 
     grad = per_example_grad(average_views(loss, views))
-    params = jax.tree.map(lambda _: jnp.zeros(count, jnp.float32), norms)
     own = plan.privatize(clip, secret=secret)
     tx = own if transformation is None else transformation
 
@@ -193,7 +203,10 @@ def audit(
         numbers = examples.values[:, 0] if isinstance(examples, Records) else examples
         # Masking removes a unit. A zero gradient would not: it votes on an adaptive threshold.
         updates, state = step(state, batch.replace(mask=batch.mask & present[numbers]))
-        scores += _evidence(plan, np.dot(weights, np.array(jax.tree.leaves(updates), np.float64)))
+        rows = [
+            np.asarray(x, np.float64).reshape(-1, count).sum(0) for x in jax.tree.leaves(updates)
+        ]
+        scores += _evidence(plan, np.dot(weights, rows))
     if is_planned:
         plan.spent(state)  # Raises if batches were refused, which would pass for privacy.
 

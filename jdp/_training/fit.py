@@ -2,25 +2,26 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import optax
 from jax.sharding import Mesh
 
 from jdp import _checks
-from jdp._privacy import sources
+from jdp._privacy import sampling, sources
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report, round_up
-from jdp._training import arguments, identity, placement, processes
+from jdp._training import arguments, identity, placement, processes, sizing
 from jdp._training.loop import Loop
 from jdp._training.microbatches import clipped_grad
 from jdp._training.progress import Bar, Progress
-from jdp._training.step import Step
+from jdp._training.step import Room, Step
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -48,6 +49,19 @@ class FitResult:
         )
 
 
+def _room(plan: Plan, layout: placement.Placement, multiple: int) -> Room:
+    """The rows that all but a few batches in 100,000 keep to, and the memory that is free now."""
+    padded = functools.partial(
+        sampling.padded_size,
+        dataset_size=plan.dataset_size,
+        batch_size=plan.batch_size,
+        multiple=multiple,
+    )
+    rows = padded(min(padded(0) + 1, plan.dataset_size))
+    devices = list(layout.replicated.addressable_devices)
+    return Room(rows, processes.on_first(lambda: sizing.free_bytes(devices)))
+
+
 def fit(
     loss: Callable[..., Any],
     params: Any,
@@ -57,7 +71,7 @@ def fit(
     *,
     clip: Any,
     loss_takes_key: bool = False,
-    microbatch_size: int | None = None,
+    microbatch_size: int | Literal["auto"] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     secret: int | bytes | None = None,
@@ -79,8 +93,10 @@ def fit(
         clip: The L2 norm that each example's gradient is clipped to, or a rule: `PerLayer`,
             `Automatic` or `Adaptive`.
         loss_takes_key: Calls `loss(params, example, key)`, with a key for each example and step.
-        microbatch_size: How many rows, over all devices, are in memory at once. It changes
-            neither the result nor the privacy. By default, the whole batch.
+        microbatch_size: The most rows, over all devices, that are in memory at once. It changes
+            neither the result nor the privacy. By default, the whole batch. "auto" takes the
+            largest that fits, by the compiled step's memory and the device's, at the cost of a
+            few more compilations.
         checkpoint_dir: Saves the run here, and resumes the one that is here already. A finished
             run is returned without another step. Checkpoints hold the secret.
         checkpoint_every: The steps between saves. By default a tenth of the plan, or 1000 if that
@@ -111,7 +127,7 @@ def fit(
     elif checkpoint_dir is None:
         raise ValueError(f"checkpoint_every is {checkpoint_every}, but checkpoint_dir is not set.")
     save_every = _checks.integer("checkpoint_every", checkpoint_every)
-    gradient = clipped_grad(loss, clip, microbatch_size=microbatch_size)
+    size = arguments.microbatch_size(microbatch_size)
     privatize = plan.privatize(clip, secret=secret)
     source = sources.as_source(data, plan.dataset_size)
     layout = placement.choose(params, mesh, batch_axis)
@@ -127,7 +143,8 @@ def fit(
         }
     )
     plan._check_data(source)
-    multiple = layout.row_multiple(microbatch_size)
+    multiple = layout.row_multiple(size)
+    room = _room(plan, layout, multiple) if microbatch_size == "auto" else None
 
     params = layout.put(params, "params", copy=True)
     with layout.context():
@@ -148,9 +165,10 @@ def fit(
         del params, state  # Or the first copy would live as long as the run.
         if loop.count < plan.steps:
             step = Step(
-                gradient,
+                lambda size: clipped_grad(loss, clip, microbatch_size=size),
                 optax.chain(privatize, optimizer),
                 layout,
+                room or size,
                 takes_key=loss_takes_key,
                 donate_params=callback is None,  # A callback may keep them.
             )

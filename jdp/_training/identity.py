@@ -43,7 +43,8 @@ def _clip(rule: clipping.Rule) -> dict[str, Any]:
         return {"rule": "one norm", "norm": rule}
     if isinstance(rule, clipping.PerLayer):
         norms = {f"norm {name}".strip(): norm for name, norm in named_leaves(rule.clip).items()}
-        return {"rule": "PerLayer", **norms}
+        stacked = (name for name, flag in named_leaves(rule.stacked).items() if flag)
+        return {"rule": "PerLayer", **norms, **{f"stacked {n}".strip(): True for n in stacked}}
     return {"rule": type(rule).__name__, **dataclasses.asdict(rule)}
 
 

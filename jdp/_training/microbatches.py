@@ -1,10 +1,14 @@
 """Gradient accumulation: clipping and summing inside a loop over microbatches."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from jdp import _checks
@@ -13,31 +17,76 @@ from jdp._factored.blocks import working_dtype
 from jdp._factored.nodes import Clipped, Slot, guard
 from jdp._gradients import inputs, losses, per_example
 from jdp._gradients.inputs import Rows
+from jdp._gradients.layerwise import Gradients, Request, Sums
 from jdp._privacy import clipping
 from jdp._privacy import state as private_state
+from jdp._privacy.clipped_sum import Clipper
 
 
-def _deal(rows: Rows, size: int) -> Rows:
-    """Splits rows into microbatches as one deals cards, so that each spans every device."""
+def _even_size(total: int, most: int, shards: int) -> int:
+    """The size, at most `most`, that covers the rows in as few microbatches with least to spare."""
+    step = math.gcd(most, math.lcm(8, shards))
+    return step * math.ceil(total / math.ceil(total / most) / step)
+
+
+def _deal(rows: Rows, size: int, *, in_order: bool) -> Rows:
+    """Splits rows into microbatches, [count, size, ...], each of which spans every device.
+
+    On a mesh they are dealt as cards are, which moves nothing between devices. Otherwise they stay
+    in order, so that the padding at the end fills microbatches of its own.
+    """
     total = len(rows.mask)
     count = -(-total // size)
 
-    def deal(leaf: Any) -> Any:
+    def split(leaf: Any) -> Any:
         if spare := count * size - total:
             leaf = jnp.concatenate([leaf, jnp.zeros_like(leaf, shape=(spare, *leaf.shape[1:]))])
+        if in_order and jax.device_count() == 1:
+            return leaf.reshape(count, size, *leaf.shape[1:])
+        if in_order:
+            # The `in_shardings` of a `jit` can split rows without their type saying so. So they
+            # are sorted for dealing, and a choice that cannot be folded keeps them split as before.
+            order = np.arange(count * size, dtype=np.int32).reshape(count, size).T.ravel()
+            leaf = lax.select(lax.optimization_barrier(np.True_), jnp.asarray(leaf)[order], leaf)
         return leaf.reshape(size, count, *leaf.shape[1:]).swapaxes(0, 1)
 
-    return jax.tree.map(deal, rows)
+    return jax.tree.map(split, rows)
 
 
-def _collect(tree: Any, total: int) -> Any:
+def _collect(tree: Any, total: int, *, in_order: bool) -> Any:
     """Undoes `_deal`."""
 
     def collect(leaf: jax.Array) -> jax.Array:
         count, size, *rest = leaf.shape
-        return leaf.swapaxes(0, 1).reshape(count * size, *rest)[:total]
+        return (leaf if in_order else leaf.swapaxes(0, 1)).reshape(count * size, *rest)[:total]
 
     return jax.tree.map(collect, tree)
+
+
+def _accumulate(
+    one_pass: Callable[[Rows], tuple[Any, Any]], zeros: Any, rows: Rows, size: int
+) -> tuple[Any, Any]:
+    """The sum of `one_pass`'s first results over microbatches, and its second for every row."""
+    _check_fit(rows, size)
+    total, row_spec = len(rows.mask), mesh.row_spec(rows)
+    in_order = mesh.explicit_mesh(rows) is None and not mesh.has_automatic_axes(rows)
+    deal = functools.partial(
+        _deal, size=_even_size(total, size, jax.device_count()), in_order=in_order
+    )
+
+    def step(totals: Any, rows: Rows) -> tuple[Any, Any]:
+        @jax.jit
+        def add(totals: Any) -> tuple[Any, Any]:
+            more, outputs = one_pass(rows)
+            return jax.tree.map(jnp.add, totals, more), outputs
+
+        _, outputs = jax.eval_shape(add, totals)
+        return lax.cond(rows.mask.any(), add, lambda t: (t, mesh.zeros_like(outputs)), totals)
+
+    dealt = mesh.automatically(deal, PartitionSpec(None, *row_spec), rows)
+    totals, outputs = lax.scan(step, zeros, dealt)
+    collect = functools.partial(_collect, total=total, in_order=in_order)
+    return totals, mesh.automatically(collect, row_spec, outputs)
 
 
 def _check_fit(rows: Rows, size: int) -> None:
@@ -49,9 +98,9 @@ def _check_fit(rows: Rows, size: int) -> None:
         )
 
 
-def _bound(rule: clipping.Rule, structure: Any, state: Any) -> jax.Array:
+def _bound(rule: clipping.Rule, groups: list[clipping.Group], state: Any) -> jax.Array:
     if not isinstance(rule, clipping.Adaptive):
-        return jnp.asarray(clipping.total_bound(rule, structure), jnp.float32)
+        return jnp.asarray(clipping.total_bound(groups), jnp.float32)
     if state is None:
         raise TypeError(
             "Adaptive clipping keeps its threshold in the optimizer state: call the function as "
@@ -69,6 +118,11 @@ def clipped_value_and_grad(
 ) -> Callable[..., Any]:
     """Like `clipped_grad`, with each example's loss, as `per_example_value_and_grad` gives it."""
     rule = clipping.as_rule(clip)
+    if isinstance(microbatch_size, str):
+        raise TypeError(
+            f"microbatch_size must be an integer, but it is {microbatch_size!r}. Only jdp.fit "
+            "takes 'auto', since it compiles the whole step."
+        )
     size = None if microbatch_size is None else _checks.integer("microbatch_size", microbatch_size)
 
     def value_and_grad(params: Any, batch: Any, *, key: Any = None, state: Any = None) -> Any:
@@ -76,35 +130,29 @@ def clipped_value_and_grad(
         rows, origin = inputs.unpack(batch, key)
         structure: Any
         leaves, structure = jax.tree.flatten(params)
-        slots, bound = Slot.of(leaves, losses.view_count(loss)), _bound(rule, structure, state)
-        specs = ([slot.spec for slot in slots], PartitionSpec())
+        slots, groups = Slot.of(leaves, losses.view_count(loss)), clipping.groups_of(rule, params)
+        bound, dtype = _bound(rule, groups, state), working_dtype(*(slot.dtype for slot in slots))
+        clip = functools.partial(Clipper, rule, groups, dtype)
+        stacked = [group.members for group in groups if group.layers is not None]
+        request = Request(stacked, clip(0.0).layer, dtype) if stacked else None
 
-        def clip_and_sum(nodes: Any, bound: jax.Array) -> Any:
-            return clipping.clip_and_sum(nodes, structure, rule, bound)
+        def finish(gradients: Gradients, done: Sums, mask: jax.Array, bound: jax.Array) -> Any:
+            sums, votes = clip(bound)(gradients, mask)
+            sums |= done
+            return [sums[slot.place] for slot in slots], votes
 
         def one_pass(rows: Rows) -> tuple[Any, Any]:
-            result = per_example.compute(loss, has_aux, params, rows)
-            nodes = per_example.wrap(result.gradients, slots, result.mask, None)
-            totals = mesh.automatically(clip_and_sum, specs, nodes, bound)
-            return totals, (result.values, result.aux)
+            found = per_example.compute(loss, has_aux, params, rows, request)
+            specs = ([slot.spec for slot in slots], PartitionSpec())
+            args = found.gradients, found.sums, found.mask, bound
+            return mesh.automatically(finish, specs, *args), (found.values, found.aux)
 
-        def accumulate(totals: Any, rows: Rows) -> tuple[Any, Any]:
-            more, outputs = one_pass(rows)
-            return jax.tree.map(jnp.add, totals, more), outputs
-
-        total, row_spec = len(rows.mask), mesh.row_spec(rows)
-        if size is None or size >= total:
+        if size is None or size >= len(rows.mask):
             (sums, votes), (values, aux) = one_pass(rows)
         else:
-            _check_fit(rows, size)
-            dtype = working_dtype(*(slot.dtype for slot in slots))
             zeros = [jnp.zeros_like(leaf, dtype) for leaf in leaves], jnp.zeros((), jnp.float32)
             zeros = mesh.vary(zeros, mesh.varying_axes((rows, params)))
-            dealt = mesh.automatically(
-                lambda r: _deal(r, size), PartitionSpec(None, *row_spec), rows
-            )
-            (sums, votes), outputs = jax.lax.scan(accumulate, zeros, dealt)
-            values, aux = mesh.automatically(lambda o: _collect(o, total), row_spec, outputs)
+            (sums, votes), (values, aux) = _accumulate(one_pass, zeros, rows, size)
 
         mark = guard()
         grads = structure.unflatten(
@@ -128,8 +176,9 @@ def clipped_grad(
     Args:
         loss: As for `per_example_grad`.
         clip: The same number or rule that `privatize` gets.
-        microbatch_size: How many rows, over all devices, are in memory at once. It changes
-            neither the result nor the privacy. By default, the whole batch.
+        microbatch_size: The most rows, over all devices, that are in memory at once. It changes
+            neither the result nor the privacy. By default, the whole batch. Rows are shared out
+            evenly, and a microbatch that holds only padding is skipped.
         has_aux: Whether `loss` returns a pair of the loss and something else.
 
     Returns:

@@ -33,9 +33,14 @@ class Placement:
         """Puts the mesh in force, so that a loss can name its axes."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
 
+    @property
+    def shards(self) -> int:
+        """The number of parts that a batch is split into."""
+        return math.prod(self.mesh.shape[axis] for axis in self.batch_axes) if self.mesh else 1
+
     def row_multiple(self, microbatch_size: int | None) -> int:
         """What the number of rows in a padded batch is a multiple of."""
-        shards = math.prod(self.mesh.shape[axis] for axis in self.batch_axes) if self.mesh else 1
+        shards = self.shards
         if microbatch_size is not None and microbatch_size % shards:
             raise ValueError(
                 f"microbatch_size is {microbatch_size}, but the batch is split over {shards} "

@@ -1,18 +1,29 @@
 """The private update, compiled once for each shape of batch."""
 
+import functools
 import hashlib
+import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.stages import Compiled
 
 from jdp._factored.batch import Batch
 from jdp._privacy import state as private_state
+from jdp._training import sizing
 from jdp._training.constants import trace
 from jdp._training.placement import Placement
+
+
+class Room(NamedTuple):
+    """Asks for the largest microbatch with which a batch of `rows` fits in a device's memory."""
+
+    rows: int
+    free_bytes: int
 
 
 def _as_traced(original: Any, placed: jax.Array) -> Any:
@@ -31,29 +42,57 @@ class Step:
 
     def __init__(
         self,
-        gradient: Callable[..., Any],
+        gradient: Callable[[int | None], Callable[..., Any]],
         optimizer: optax.GradientTransformation,
         placement: Placement,
+        microbatch_size: int | Room | None,
         *,
         takes_key: bool,
         donate_params: bool,
     ):
         self._gradient, self._optimizer, self._placement = gradient, optimizer, placement
         self._takes_key, self._donated = takes_key, (1, 2) if donate_params else (2,)
-        self._compiled: dict[int, Callable[..., Any]] = {}
+        self._size = microbatch_size
+        self._programs: dict[tuple[int, int | None], tuple[Compiled, list[jax.Array]]] = {}
         self._constants: dict[Any, tuple[Any, jax.Array]] = {}
 
     def compiled(self, params: Any, state: Any, batch: Batch) -> Callable[..., Any]:
         """A function of these arguments that gives the next two, and a scalar to wait on."""
-        rows = len(batch.mask)
-        if rows not in self._compiled:
-            self._compiled[rows] = self._compile(params, state, batch)
-        return self._compiled[rows]
+        if isinstance(self._size, Room):
+            self._size = self._fitting_size(self._size, params, state, batch)
+        executable, constants = self._program(params, state, batch, self._size)
+        return functools.partial(executable, constants)
 
-    def _update(self, params: Any, state: Any, batch: Batch) -> tuple[Any, Any, jax.Array]:
+    def _fitting_size(self, room: Room, params: Any, state: Any, batch: Batch) -> int:
+        def resized(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+            shape, sharding = (room.rows, *leaf.shape[1:]), self._placement.batch_sharding
+            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
+
+        like = jax.tree.map(resized, batch)
+        size = sizing.largest(
+            lambda size: self._program(params, state, like, size)[0],
+            room.rows,
+            self._placement.shards,
+            room.free_bytes,
+        )
+        self._programs = {key: found for key, found in self._programs.items() if key[1] == size}
+        logging.getLogger("jdp").info("microbatch_size='auto' chose %d rows.", size)
+        return size
+
+    def _program(
+        self, params: Any, state: Any, batch: Batch, size: int | None
+    ) -> tuple[Compiled, list[jax.Array]]:
+        key = batch.mask.shape[0], size
+        if key not in self._programs:
+            self._programs[key] = self._compile(params, state, batch, size)
+        return self._programs[key]
+
+    def _update(
+        self, size: int | None, params: Any, state: Any, batch: Batch
+    ) -> tuple[Any, Any, jax.Array]:
         # Any key will do: the batch mixes in a secret seed for the step, and each record's id.
         key = jax.random.key(0) if self._takes_key else None
-        grads = self._gradient(params, batch, key=key, state=state)
+        grads = self._gradient(size)(params, batch, key=key, state=state)
         updates, after = self._optimizer.update(grads, state, params)
         done = jnp.negative(private_state.find(after).steps)  # In a buffer that is not donated.
         return optax.apply_updates(params, updates), after, done
@@ -71,9 +110,11 @@ class Step:
             self._constants[identity] = kept, self._placement.put(constant, name, copy=False)
         return self._constants[identity][1]
 
-    def _compile(self, params: Any, state: Any, batch: Batch) -> Callable[..., Any]:
+    def _compile(
+        self, params: Any, state: Any, batch: Batch, size: int | None
+    ) -> tuple[Compiled, list[jax.Array]]:
         with self._placement.context():
-            program = trace(self._update, params, state, batch)
+            program = trace(functools.partial(self._update, size), params, state, batch)
         constants = [self._place(constant) for constant in program.consts]
 
         def private_step(constants: list[jax.Array], *args: Any) -> Any:
@@ -88,5 +129,4 @@ class Step:
         )
         types = list(map(_as_traced, program.consts, constants))
         with self._placement.context():
-            executable = jitted.lower(types, params, state, batch).compile()
-        return lambda *args: executable(constants, *args)
+            return jitted.lower(types, params, state, batch).compile(), constants

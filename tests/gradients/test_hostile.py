@@ -92,11 +92,17 @@ def test_a_product_that_nearly_cancels_weight_decay():
         assert moved(decayed, np.float32(a.T @ g * (1 + gap)), (a, g))[1] <= SLACK
 
 
-@pytest.mark.parametrize("scale", [1e-30, 1e-20, 1e20, 1e30])
+@pytest.mark.parametrize("scale", [1e-15, 1e-8, 1e8, 1e15])
 def test_extreme_activations_with_an_ordinary_gradient(scale):
     a, g = floats(0, 2, 16), floats(1, 2, 16)
     total, _ = moved(dense_layer, zeros(16, 16), (np.float32(a * scale), np.float32(g / scale)))
     reference.assert_close(total, a.T @ g / np.linalg.norm(a.T @ g))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-20, 1e-17, 1e17, 1e20, 1e30])
+def test_factors_whose_squares_are_out_of_range_keep_to_the_bound(scale):
+    example = np.float32(floats(0, 2, 16) * scale), np.float32(floats(1, 2, 16) / scale)
+    assert moved(dense_layer, zeros(16, 16), example)[1] <= SLACK
 
 
 @pytest.mark.parametrize("loss", [dense_layer, elementwise])

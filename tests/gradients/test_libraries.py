@@ -151,7 +151,9 @@ def stacked(nnx):
     class Scanned(nnx.Module):
         def __init__(self, rngs):
             self.cell = nnx.GRUCell(D, D, rngs=rngs)
-            self.layers = nnx.vmap(lambda k: nnx.Linear(D, D, rngs=nnx.Rngs(k)))(jax.random.split(KEY))
+            self.layers = nnx.vmap(lambda k: nnx.Linear(D, D, rngs=nnx.Rngs(k)))(
+                jax.random.split(KEY)
+            )
             self.lora = nnx.LoRA(D, 8, D, rngs=rngs)
 
         def __call__(self, x):

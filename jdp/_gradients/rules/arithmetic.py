@@ -77,11 +77,11 @@ def _at_rows(scale: Factor, term: Term) -> Factor:
 
 
 def _scale(
-    x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any], *, every: bool = False
+    x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any], *, is_mask: bool = False
 ) -> list[Value]:
     """Scales by an array that varies only along the axes of one factor, or those looked up.
 
-    It changes the smallest factor that spans those axes, or `every` one.
+    It changes the smallest factor that spans those axes, or with a mask every one.
     """
     if jnp.shape(x.array) != y.array.shape:
         raise Declined
@@ -96,12 +96,13 @@ def _scale(
             array = jax.lax.slice_in_dim(array, start, start + term.shape[axis], axis=axis)
         part = Factor(array.reshape([label.size for label in labels]), tuple(labels))
         part = _at_rows(part, term)
-        for place in term.spanning(part.labels)[: None if every else 1]:
+        for place in term.spanning(part.labels)[: None if is_mask else 1]:
             old = term.factors[place]
             array = part.arranged(*([label] for label in old.labels))
             dtype = working_dtype(old.array.dtype, array.dtype)
-            new = old._replace(array=operation(old.array.astype(dtype), array.astype(dtype)))
-            term = _change(term, place, new)
+            new = operation(old.array.astype(dtype), array.astype(dtype))
+            new = new.astype(old.array.dtype) if is_mask else term.stored(new)
+            term = _change(term, place, old._replace(array=new))
         return term.replace(common=term.common and by.common)
 
     return [y._replace(terms=tuple(map(scaled, terms_of(x))))]
@@ -111,7 +112,7 @@ def mask(x: Value, kept: Value, y: Value) -> list[Value]:
     """Zeroes the entries for which a boolean array, which may broadcast, is false."""
     kept = kept._replace(array=jnp.asarray(kept.array, jnp.float32))
     # Zeros in one factor would make NaN of an infinity in another.
-    return _scale(x, kept, y, lambda array, flags: jnp.where(flags > 0, array, 0), every=True)
+    return _scale(x, kept, y, lambda array, flags: jnp.where(flags > 0, array, 0), is_mask=True)
 
 
 def select(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:

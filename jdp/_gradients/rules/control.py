@@ -22,9 +22,13 @@ Interpret = Callable[[Any, Sequence[Value], Settings], list[Value]]
 _THIN = 8
 
 
-def call(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
+def program_of(eqn: core.JaxprEqn) -> core.Jaxpr | core.ClosedJaxpr:
     (jaxpr,) = (eqn.params[name] for name in ("jaxpr", "call_jaxpr") if name in eqn.params)
-    return run(jaxpr, xs, settings)
+    return jaxpr
+
+
+def call(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
+    return run(program_of(eqn), xs, settings)
 
 
 def custom(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
@@ -36,7 +40,7 @@ def custom(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpr
         return list(map(Value, arrays))
     ys = call(eqn, xs, settings, run)
     common = all(x.common for x in xs)
-    return [Value(array, y.terms, common, y.why) for array, y in zip(arrays, ys, strict=True)]
+    return [y._replace(array=array, common=common) for array, y in zip(arrays, ys, strict=True)]
 
 
 def _is_whole(x: Value) -> bool:
@@ -107,8 +111,9 @@ class _Loop(NamedTuple):
     def __call__(self, initial: list[Value], xs: list[Value], length: int) -> list[Value]:
         """Scans, with each factor of a carry's increments or of an output as a further output."""
         seen: dict[str, Any] = {}
+        layers = self.settings.layers
 
-        def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+        def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any], Any]:
             carried = [Value(array) for array in carry]
             sliced = [Value(array, common=x.common) for array, x in zip(slices, xs, strict=True)]
             ys = self.run(self.params["jaxpr"], [*self.constants, *carried, *sliced], self.settings)
@@ -127,15 +132,17 @@ class _Loop(NamedTuple):
                 for y, ts, why in zip(ys, terms, whys, strict=True)
             ]
             seen.update(results=results, ready=ready, fresh=list(fresh))
-            return list(fresh.values()), [y.array for y in ys]
+            narrow = [y.narrow for y in ys[len(carry) :]]
+            sums = layers.finish(self.settings.path, ys) if layers else {}
+            return list(fresh.values()), [y.array for y in ys], (narrow, sums)
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
             program = compat.trace(body, carry, slices)
-            factors, results = program(carry, slices)
+            factors, results, extras = program(carry, slices)
             seen["firsts"] = compat.first_equals(program)[: len(factors)]
-            return results[: len(carry)], (results[len(carry) :], factors)
+            return results[: len(carry)], (results[len(carry) :], factors, extras)
 
-        carry, (outputs, stacked) = lax.scan(
+        carry, (outputs, stacked, (narrow, sums)) = lax.scan(
             step,
             [value.array for value in initial],
             [x.array for x in xs],
@@ -143,6 +150,8 @@ class _Loop(NamedTuple):
             reverse=self.params["reverse"],
             unroll=self.params["unroll"],
         )
+        if layers:
+            layers.keep(sums)
         # An LSTM's input and hidden kernels share their gates' cotangents. One stack serves both.
         stacked = [stacked[first] for first in seen["firsts"]]
         whole = seen["ready"] | dict(zip(seen["fresh"], stacked, strict=True))
@@ -171,15 +180,18 @@ class _Loop(NamedTuple):
                 return Value(pack.evaluate(terms, array), terms)
             return Value(array, None if self.settings.grouping else terms)
 
-        def output(array: Any, y: _Result) -> Value:
+        def output(array: Any, y: _Result, narrow: jax.Array | None) -> Value:
             terms = y.terms and tuple(
                 stack(t).replace(axes=(axis_of(steps), *t.axes), start=(0, *t.start))
                 for t in y.terms
             )
-            return Value(array, terms, y.common, y.why)
+            return Value(array, terms, y.common, y.why, narrow, looped=length > 1)
 
-        results = zip([*carry, *outputs], seen["results"], strict=True)
-        return [final(i, *r) if i < len(carry) else output(*r) for i, r in enumerate(results)]
+        results = seen["results"]
+        return [
+            *map(final, range(len(carry)), carry, results),
+            *map(output, outputs, results[len(carry) :], narrow),
+        ]
 
 
 def _in_groups(loop: _Loop, initial: list[Value], xs: list[Value], size: int) -> list[Value]:

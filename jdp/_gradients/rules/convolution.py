@@ -71,7 +71,7 @@ def convolution(
     )
     in_order = [axis_of(rows), axis_of(group, columns), *map(axis_of, out)]
     axes = tuple(in_order[out_spec.index(axis)] for axis in range(len(out_spec)))
-    term = Term(factors, axes, (0,) * len(axes), precision=params["precision"])
+    term = Term(factors, axes, (0,) * len(axes), precision=params["precision"], operands=lhs.dtype)
     if group.size == 1:
         term = term.replace(source=Image(image, geometry, factors[0], (*out, rows)))
     array = pack.evaluate([term], y.array) if modest else y.array

@@ -10,10 +10,10 @@ import math
 import operator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jdp._gradients import cost
 from jdp._gradients.lazy import Declined, Settings, Value
 from jdp._gradients.rules.shapes import Params
 
@@ -25,7 +25,7 @@ def max_pool_gradient(
 ) -> list[Value]:
     cotangent, operand = (x.array for x in xs)
     window, strides = params["window_dimensions"], params["window_strides"]
-    if settings.grouping or jax.default_backend() != "cpu" or cotangent.size == 0:
+    if settings.grouping or cost.target() != "cpu" or cotangent.size == 0:
         raise Declined
     if params["select_prim"] is not lax.ge_p or math.prod(window) > _LARGEST_WINDOW:
         raise Declined

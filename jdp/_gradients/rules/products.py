@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -12,9 +11,11 @@ from jdp._gradients.lazy import Declined, Factor, Label, Settings, Term, Value, 
 from jdp._gradients.rules.shapes import Params
 
 
-def _attach(term: Term, other: Any, dimensions: Any, is_left: bool, precision: Any) -> Term:
-    """The product of a term, whose window is its whole array, with a plain array."""
-    (summed, other_summed), (batch, other_batch) = dimensions
+def _attach(term: Term, params: Params, xs: list[Value], side: int) -> Term:
+    """The product with a term, whose window is its whole array, in place of one operand."""
+    other, is_left, precision = xs[1 - side].array, side == 0, params["precision"]
+    operands = max((jnp.result_type(x.array) for x in xs), key=lambda dtype: dtype.itemsize)
+    (summed, other_summed), (batch, other_batch) = params["dimension_numbers"]
     if not is_left:
         summed, other_summed, batch, other_batch = other_summed, summed, other_batch, batch
     paired = dict(zip((*other_summed, *other_batch), (*summed, *batch), strict=True))
@@ -35,7 +36,8 @@ def _attach(term: Term, other: Any, dimensions: Any, is_left: bool, precision: A
     other_free = [axis for i, axis in enumerate(other_axes) if i not in paired]
     axes = [term.axes[i] for i in batch] + (free + other_free if is_left else other_free + free)
     factors = (*term.factors, Factor(array, tuple(labels)))
-    return Term(factors, tuple(axes), (0,) * len(axes), precision=precision, source=term.source)
+    product = Term(factors, tuple(axes), (0,) * len(axes), precision=precision, source=term.source)
+    return product.replace(operands=operands)
 
 
 def _absorb(term: Term, summed: Sequence[Label]) -> Term:
@@ -48,8 +50,9 @@ def _absorb(term: Term, summed: Sequence[Label]) -> Term:
     numbers = {label: i for i, label in enumerate(dict.fromkeys(first.labels + last.labels))}
     labels = tuple(label for label in numbers if label not in summed)
     left, right, result = ([numbers[x] for x in xs] for xs in (first.labels, last.labels, labels))
-    operands = widen(first.array), left, widen(last.array), right, result
-    factors[min(places)] = Factor(jnp.einsum(*operands, precision=term.precision), labels)
+    one, two = (term.stored(widen(f.array)) for f in (first, last))
+    array = jnp.einsum(one, left, two, right, result, precision=term.precision)
+    factors[min(places)] = Factor(array, labels)
     return term.replace(factors=tuple(factors))
 
 
@@ -71,7 +74,7 @@ def _through(params: Params, xs: list[Value], side: int) -> tuple[list[Term], bo
     for term in x.terms:
         term = windows.fill(term, x.array.shape)
         summed = [label for axis in dimensions[0][side] for label in term.axes[axis]]
-        product = _attach(term, xs[1 - side].array, dimensions, side == 0, params["precision"])
+        product = _attach(term, params, xs, side)
         if any(term.owner(label) is not None for label in summed):
             product, absorbed = _absorb(product, summed), True
         elif not _owns_an_axis(product):
@@ -90,8 +93,7 @@ def dot_general(
         return [y._replace(terms=())]
     if y.common and not settings.grouping:
         raise Declined
-    dimensions, precision = params["dimension_numbers"], params["precision"]
-    terms = [_attach(xs[0].plain(), xs[1].array, dimensions, True, precision)]
+    terms = [_attach(xs[0].plain(), params, xs, 0)]
     if settings.grouping:
         return [y._replace(terms=tuple(terms))]
 

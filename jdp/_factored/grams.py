@@ -1,0 +1,221 @@
+"""The one pass over a gradient's factors that its norm needs: their inner products.
+
+Everything here has the leading axes [G, B], the order in which a loop over layers stores them.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jdp._factored import cpu, mesh, rounding, units
+from jdp._factored.blocks import Block, Layout, Term, is_index, largest, split_window
+from jdp._factored.held import Held
+from jdp._factored.units import Unit
+
+# The error allowed for a Gram matrix grows with the length of a run times the number of positions.
+# Within these budgets it seldom changes an ordinary norm in float32, and adds at most 1.6% to one
+# in 16 bits. Cutting runs costs a copy of the factor.
+_BUDGET, _NARROW_BUDGET, _SHORTEST_RUN = 100_000, 2**18, 256
+
+# With so few positions the copy is cheap, and short runs keep partly cancelled norms exact.
+_FEW_POSITIONS = 8
+
+# Whatever an inner product loses to underflow counts as this many more roundings.
+_UNDERFLOW = 8
+
+
+class Inner(NamedTuple):
+    """The inner products of two factors' positions."""
+
+    products: jax.Array
+    """[G, B, T, S], or only the squares, [G, B, T], where positions are orthogonal."""
+    roundings: ArrayLike | None
+    """Their error over the product of the lengths, in roundings. None if they are exact."""
+    floor: ArrayLike | None = None
+    """What to add to a squared length, for that error to cover underflow too."""
+    scale: jax.Array | None = None
+    """If set, the lengths were divided by this, [G, B, T]."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BlockGrams:
+    """The inner products within a block, with one entry for each factor of a pair of terms."""
+
+    own: list[list[Inner]]
+    """Of each term with itself."""
+    cross: list[list[Inner]]
+    """Of each pair, in the order of `itertools.combinations`."""
+    with_common: list[jax.Array]
+    """Of each term's positions with the direction of the part that all examples share."""
+    kept: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    """Each term's factor that the weighted sum reads unchanged, unless it is told to swap."""
+
+
+class Grams(NamedTuple):
+    """All that is needed of a gradient to bound its norm. Like ones can be stacked."""
+
+    blocks: list[BlockGrams]
+    root_size: ArrayLike
+    """The root of the parameter's number of entries."""
+    common: "Common | None"
+
+
+class Common(NamedTuple):
+    """The part that all examples share, as `scale` times a direction."""
+
+    scale: jax.Array
+    length: jax.Array
+    length_roundings: ArrayLike
+    product_roundings: ArrayLike
+
+
+def run_count(width: int, positions: int, unit: Unit) -> int:
+    """The number of parts that inner products of this width are taken in."""
+    budget = _NARROW_BUDGET if unit.is_narrow else _BUDGET
+    longest = budget // positions if positions > _FEW_POSITIONS else 0
+    longest = min(max(longest, _SHORTEST_RUN, math.isqrt(width)), rounding.LONGEST_SUM)
+    return rounding.run_count(width, longest)
+
+
+def _inner(products: jax.Array, roundings: int, width: int) -> Inner:
+    dtype = products.dtype
+    floor = 2 * width * rounding.tiny(dtype) / (_UNDERFLOW * rounding.unit(dtype))
+    return Inner(products, dtype.type(roundings + _UNDERFLOW), dtype.type(floor))
+
+
+def _product(unit: Unit, sides: Term) -> jax.Array:
+    """[..., T, d] and [..., S, d] give [..., T, S]. One side alone stands for both."""
+    *lead, _, last = range(sides[0].ndim)
+    return units.product(unit, sides[0], sides[-1], (((last,), (last,)), (lead, lead)))
+
+
+def _in_runs(unit: Unit, sides: Term, count: int) -> jax.Array:
+    def at_once(runs: Term) -> jax.Array:
+        # The barrier keeps the runs from being merged again. On a CPU, the choice does.
+        parts = lax.optimization_barrier(_product(unit, tuple(x.swapaxes(-2, -3) for x in runs)))
+        return jnp.where(jnp.isfinite(parts), parts, jnp.nan).sum(-3)
+
+    def in_turn(runs: Term) -> jax.Array:
+        def step(total: jax.Array, run: Term) -> tuple[jax.Array, None]:
+            return total + _product(unit, tuple(x.squeeze(-2) for x in run)), None
+
+        return cpu.scan(step, mesh.zeros_like(jax.eval_shape(at_once, runs)), runs, axis)[0]
+
+    runs, axis = tuple(rounding.runs(side, count) for side in sides), sides[0].ndim - 1
+    if not cpu.suits(runs, axis):
+        return at_once(runs)
+    return lax.platform_dependent(runs, cpu=in_turn, default=at_once)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _gram(left: jax.Array, right: jax.Array, unit: Unit, is_square: bool) -> Inner:
+    left, right, dtype = left.swapaxes(0, 1), right.swapaxes(0, 1), unit.accumulator
+    if is_index(left) and is_index(right):
+        return Inner((left[..., :, None] == right[..., None, :]).astype(dtype), None)
+    if is_index(left) or is_index(right):
+        values, index = (right, left) if is_index(left) else (left, right)
+        found = jnp.take_along_axis(values, index[..., None, :], axis=-1, mode="clip")
+        return Inner((found.swapaxes(-1, -2) if is_index(left) else found).astype(dtype), None)
+    width = left.shape[-1]
+    count = run_count(width, max(left.shape[-2], right.shape[-2]), unit)
+
+    def products(sides: Term) -> jax.Array:
+        is_alone = len(sides[0]) == 1
+        sides = tuple(side[0] for side in sides) if is_alone else sides
+        total = _product(unit, sides) if count == 1 else _in_runs(unit, sides, count)
+        return total[None] if is_alone else total
+
+    sides = (left,) if is_square else (left, right)
+    return _inner(cpu.by_layer(products, sides), -(-width // count) + count, width)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _squares(factor: jax.Array, unit: Unit, alone: bool) -> Inner:
+    """`alone` says that this is the term's only float factor, which has a gradient's own range."""
+    factor, dtype = factor.swapaxes(0, 1), unit.accumulator
+    if is_index(factor):
+        return Inner(jnp.ones(factor.shape, dtype), None)
+    lead, width = factor.shape[:3], factor.shape[3]
+    rows, steps = factor.reshape(*(n for n in lead if n != 1), width), rounding.roundings(width)
+    if alone:
+        lengths = rounding.length(rows, rows.ndim - 1, dtype).reshape(lead)
+        scale = lengths + rounding.unseen(width, dtype)
+        return _inner(jnp.square(lengths / scale), steps, 1)._replace(scale=scale)
+    squares = rounding.total(jnp.square(rows.astype(dtype)), rows.ndim - 1)
+    return _inner(squares.reshape(lead), steps, width)
+
+
+def _against(term: Term, layout: Layout, direction: jax.Array, unit: Unit) -> jax.Array:
+    """Each position's inner product with an array, summed over one factor at a time."""
+    term = tuple(factor.swapaxes(0, 1) for factor in term)
+    first = next((k for k, factor in enumerate(term) if is_index(factor)), largest(term))
+    others = [k for k in range(len(term)) if k != first]
+    window = split_window(direction, layout, [first, *others])
+    if is_index(term[first]):
+        rows = jax.vmap(lambda table, index: table.at[index].get(mode="clip"))(window, term[first])
+    else:
+        rows = units.product(unit, term[first], window, (((3,), (1,)), ((0,), (0,))))
+    for k in reversed(others):
+        factor = jnp.expand_dims(term[k], tuple(range(3, rows.ndim - 1)))
+        rows = (rows.astype(unit.accumulator) * factor.astype(unit.accumulator)).sum(-1)
+    return rows
+
+
+class Reader:
+    """Takes inner products, once for a factor that weights share, as queries and keys do."""
+
+    def __init__(self) -> None:
+        self._done: dict[Hashable, tuple[Inner, Term]] = {}
+
+    def _once(self, function: Callable[..., Inner], arrays: Term, *settings: Hashable) -> Inner:
+        key = function, *map(id, arrays), *settings
+        if key not in self._done:  # The arrays are kept, since an id lasts only as long as they do.
+            self._done[key] = function(*arrays, *settings), arrays
+        return self._done[key][0]
+
+    def _block(self, block: Block, unit: Unit, direction: jax.Array | None) -> BlockGrams:
+        terms = block.in_full().terms
+
+        def pair(left: Term, right: Term) -> list[Inner]:
+            if not block.is_orthogonal:
+                return [
+                    self._once(_gram, both, unit, left is right)
+                    for both in zip(left, right, strict=True)
+                ]
+            alone = sum(not is_index(factor) for factor in left) == 1
+            return [self._once(_squares, (factor,), unit, alone) for factor in left]
+
+        return BlockGrams(
+            [pair(term, term) for term in terms],
+            list(itertools.starmap(pair, itertools.combinations(terms, 2))),
+            []
+            if direction is None
+            else [_against(t, block.layout, direction, unit) for t in terms],
+            () if block.is_orthogonal else tuple(map(largest, terms)),
+        )
+
+    def __call__(self, gradient: Held) -> Grams:
+        unit = gradient.unit
+        number, size = unit.accumulator.type, math.prod(gradient.shape)
+        direction = common = None
+        if gradient.common is not None:
+            scale, direction = gradient.common
+            widths = (
+                sum(block.layout.size(k) for k, factor in enumerate(term) if not is_index(factor))
+                for block in gradient.blocks
+                for term in block.terms
+            )
+            length = jnp.sqrt(rounding.total(jnp.square(direction.astype(number)), 0))
+            steps = number(rounding.roundings(size)), number(max(widths, default=0) + _UNDERFLOW)
+            common = Common(scale, length, *steps)
+        blocks = [self._block(block, unit, direction) for block in gradient.blocks]
+        return Grams(blocks, number(math.sqrt(size)), common)

@@ -1,0 +1,196 @@
+"""Fixes the values of gradients, so that a norm and the sum that relies on it read the same bits.
+
+A compiler may compute an array again for each reader, and round it differently each time. Where
+its terms cancel, the two versions can differ by any factor.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
+
+from jdp._factored import cpu, mesh, rounding, units
+from jdp._factored.blocks import Block, Gradient, is_index
+from jdp._factored.deferred import multiplied_out
+from jdp._factored.units import Unit
+
+Result = TypeVar("Result")
+
+# The length that a shared part's direction is given, within a factor of two. Its entries then lie
+# in the range of float16.
+_DIRECTION = 2.0**12
+
+
+class Shared(NamedTuple):
+    """A part that is the same for every example, as a power of two times an operand."""
+
+    scale: jax.Array
+    direction: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """A `Gradient` as its unit reads it. From here on, these values are the gradient."""
+
+    dense: jax.Array | None
+    blocks: tuple[Block, ...]
+    common: Shared | None
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    unit: Unit = dataclasses.field(metadata={"static": True})
+    looped: bool = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """An array in the shape that its maker gave it, so that fixing it takes no copy."""
+
+    array: jax.Array
+    axis: int = dataclasses.field(metadata={"static": True})
+    """Where the examples are, perhaps merged with the axes after them."""
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    """Without that merging."""
+
+    @classmethod
+    def of(cls, array: jax.Array, axis: int, merged: int) -> "_Stored":
+        array = array.swapaxes(0, axis)
+        shape, rows = array.shape, math.prod(array.shape[axis : axis + merged])
+        array = array.reshape(*shape[:axis], rows, *shape[axis + merged :])
+        return cls(lax.optimization_barrier(array), axis, shape)
+
+    def value(self) -> jax.Array:
+        return self.array.reshape(self.shape).swapaxes(0, self.axis)
+
+
+@jax.jit
+def _zeroed(stored: _Stored, bad: jax.Array) -> _Stored:
+    flags = lax.broadcast_in_dim(bad, stored.shape, (stored.axis,)).reshape(stored.array.shape)
+    return dataclasses.replace(
+        stored, array=lax.select(flags, jnp.zeros_like(stored.array), stored.array)
+    )
+
+
+def _all_zeroed(arrays: list[_Stored], bad: list[jax.Array]) -> list[_Stored]:
+    return list(map(_zeroed, arrays, bad))
+
+
+@jax.custom_jvp
+def _zeroed_if_needed(
+    arrays: list[_Stored], bad: list[jax.Array], needed: jax.Array
+) -> list[_Stored]:
+    """The same in place, by a loop that nearly always takes no step."""
+    start = needed, mesh.vary(arrays, mesh.varying_axes(needed))
+    return lax.while_loop(lambda s: s[0], lambda s: (s[0] & False, _all_zeroed(s[1], bad)), start)[
+        1
+    ]
+
+
+@_zeroed_if_needed.defjvp
+def _zeroed_jvp(
+    primals: tuple[list[_Stored], list[jax.Array], jax.Array], tangents: tuple[list[_Stored], ...]
+) -> tuple[list[_Stored], list[_Stored]]:
+    return _zeroed_if_needed(*primals), _all_zeroed(tangents[0], primals[1])
+
+
+def _shared(array: jax.Array, unit: Unit) -> Shared:
+    array = array.astype(unit.accumulator)
+    length = rounding.length(array, 0, array.dtype)
+    length = jnp.maximum(length / _DIRECTION, rounding.tiny(array.dtype))
+    scale = lax.reduce_precision(length, jnp.finfo(array.dtype).nexp, 0)
+    return Shared(scale, units.operand(unit, array / scale))
+
+
+class Holder:
+    """Holds gradients for a sum in `dtype`. A factor that several share stays one array."""
+
+    def __init__(self, gradients: Sequence[Gradient], dtype: DTypeLike):
+        self._gradients = [multiplied_out(g, dtype) if g.deferred else g for g in gradients]
+        self._units = [gradient.unit(dtype) for gradient in self._gradients]
+        self._common: list[Shared | None] = []
+        self._stored: dict[tuple[int, Unit], _Stored] = {}
+        self._readers: dict[tuple[int, Unit], list[int]] = {}
+        for place, (gradient, unit) in enumerate(zip(self._gradients, self._units, strict=True)):
+            self._common.append(None)
+            if gradient.common is not None:
+                shared = functools.partial(_shared, gradient.common, unit)
+                self._common[place] = lax.optimization_barrier(cpu.apart(shared))
+            for array in jax.tree.leaves((gradient.dense, gradient.blocks)):
+                if not is_index(array):
+                    self._hold(array, place)
+
+    def _hold(self, array: jax.Array, place: int) -> None:
+        gradient, unit = self._gradients[place], self._units[place]
+        key = id(array), unit
+        self._readers.setdefault(key, []).append(place)
+        if key in self._stored:
+            return
+        if gradient.dense is not None:
+            self._stored[key] = _Stored.of(array, int(gradient.looped), 1)
+        else:
+            axis = int(array.shape[1] > 1)
+            self._stored[key] = _Stored.of(units.operand(unit, array), axis, 3 - axis)
+
+    def _one(self, place: int, values: dict[tuple[int, Unit], jax.Array]) -> Held:
+        gradient, unit = self._gradients[place], self._units[place]
+        dense, blocks = jax.tree.map(
+            lambda array: values.get((id(array), unit), array), (gradient.dense, gradient.blocks)
+        )
+        return Held(dense, blocks, self._common[place], gradient.shape, unit, gradient.looped)
+
+    def read(self, function: Callable[[list[Held]], Result]) -> Result:
+        """Calls a function on the held gradients."""
+
+        def call() -> Result:
+            values = {key: stored.value() for key, stored in self._stored.items()}
+            return function([self._one(place, values) for place in range(len(self._gradients))])
+
+        return cpu.apart(call)
+
+    def without(self, bad: jax.Array, columns: Sequence[int]) -> list[Held]:
+        """The held gradients with zeros in their bad rows, since 0 × NaN would be NaN.
+
+        Each gradient's bad rows are its column of `bad`.
+        """
+        readers = self._readers.items()
+        versions = list(dict.fromkeys((key, columns[p]) for key, places in readers for p in places))
+        each = lax.unstack(bad, 1)
+        arrays, flags = [self._stored[key] for key, _ in versions], [each[c] for _, c in versions]
+        cleaned = lax.platform_dependent(
+            cpu=lambda: _zeroed_if_needed(arrays, flags, bad.any()),
+            default=lambda: _all_zeroed(arrays, flags),
+        )
+        values: list[dict[tuple[int, Unit], jax.Array]] = [{} for _ in each]
+        for (key, column), stored in zip(versions, cleaned, strict=True):
+            values[column][key] = stored.value()
+        return [self._one(place, values[column]) for place, column in enumerate(columns)]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _jitted(
+    function: Callable[..., Result],
+    setting: Hashable,
+    structure: PyTreeDef,
+    firsts: tuple[int, ...],
+    arrays: dict[int, jax.Array],
+    *args: jax.Array,
+) -> Result:
+    return function(jax.tree.unflatten(structure, [arrays[i] for i in firsts]), setting, *args)
+
+
+def jitted(
+    function: Callable[..., Result], gradients: list[Gradient], setting: Hashable, *args: jax.Array
+) -> Result:
+    """`function(gradients, setting, *args)` under `jit`, with shared factors still one array."""
+    structure: PyTreeDef
+    leaves, structure = jax.tree.flatten(gradients)
+    places: dict[int, int] = {}
+    firsts = tuple(places.setdefault(id(leaf), i) for i, leaf in enumerate(leaves))
+    return _jitted(function, setting, structure, firsts, {i: leaves[i] for i in firsts}, *args)

@@ -1,0 +1,130 @@
+"""Finishes each stacked layer's clipped sum inside the backward scan, which frees its factors.
+
+This is the one place where the program of a single example reaches across the batch. What it gets
+back goes only to the result, so no example's gradient can depend on another's.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jax.extend import core
+from jax.typing import DTypeLike
+
+from jdp._factored import mesh
+from jdp._factored.blocks import Gradient
+from jdp._gradients import compat, pack
+from jdp._gradients.lazy import Path, Value
+from jdp._gradients.rules import arithmetic, control, table
+
+Gradients = dict[int, Gradient]
+Sums = dict[int, jax.Array]
+
+
+class Request(NamedTuple):
+    """What the caller would have done with each layer, had it got the gradients whole."""
+
+    groups: Sequence[Sequence[int]]
+    """Stacked parameters, by place, that must be finished together or not at all."""
+    finish: Callable[[Mapping[int, Gradient], jax.Array], Sums]
+    """Takes one layer's gradients of whole groups, for the batch, and its mask."""
+    dtype: DTypeLike
+
+
+def _keeps_values(eqn: core.JaxprEqn) -> bool:
+    rule = table.RULES.find(eqn.primitive)
+    if rule is not arithmetic.cast:
+        return rule is arithmetic.identity
+    dtypes = (var.aval.dtype for var in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
+    return all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2 for dtype in dtypes)
+
+
+def _sources(jaxpr: core.Jaxpr, outputs: Mapping[int, int]) -> dict[int, tuple[Path, int]]:
+    """For those outputs that are a scan's stacked result: that scan, and the result's place."""
+    wanted: dict[object, list[int]] = {}
+    for place, output in outputs.items():
+        if not isinstance(jaxpr.outvars[output], core.Literal):
+            wanted.setdefault(jaxpr.outvars[output], []).append(place)
+    found: dict[int, tuple[Path, int]] = {}
+    for eqn in reversed(jaxpr.eqns):
+        own = {place: k for k, var in enumerate(eqn.outvars) for place in wanted.get(var, ())}
+        rule = control.RULES.get(eqn.primitive)
+        if own and rule is control.scan:
+            carried = compat.scan_counts(eqn.params)[1]
+            found |= {place: ((id(eqn),), k) for place, k in own.items() if k >= carried}
+        elif own and rule in (control.call, control.remat):
+            inner = _sources(compat.open_jaxpr(control.program_of(eqn))[0], own)
+            found |= {place: ((id(eqn), *path), k) for place, (path, k) in inner.items()}
+        elif own and _keeps_values(eqn):
+            for place, k in own.items():
+                if not isinstance(eqn.invars[k], core.Literal):
+                    wanted.setdefault(eqn.invars[k], []).append(place)
+    return found
+
+
+def split_common(gradients: Gradients) -> tuple[Gradients, dict[int, jax.Array | None]]:
+    """The parts that have an example axis under `vmap`, and those that have none."""
+    own = {place: dataclasses.replace(g, common=None) for place, g in gradients.items()}
+    return own, {place: gradient.common for place, gradient in gradients.items()}
+
+
+def joined(own: Gradients, common: Mapping[int, jax.Array | None], firsts: list[int]) -> Gradients:
+    """Undoes `split_common`, and makes one array again of those that were equal before `vmap`."""
+    arrays, structure = jax.tree.flatten(own)
+    own = jax.tree.unflatten(structure, [arrays[first] for first in firsts])
+    return {place: dataclasses.replace(g, common=common[place]) for place, g in own.items()}
+
+
+class Finisher:
+    """Carries out a `Request` for the groups whose gradients come straight out of one scan."""
+
+    def __init__(self, request: Request, program: compat.Program, leaves: int, mask: jax.Array):
+        self._request, self._mask = request, mask
+        first = len(program.jaxpr.outvars) - leaves
+        places = [place for group in request.groups for place in group]
+        sources = _sources(program.jaxpr, {place: first + place for place in places})
+        self._outputs: dict[Path, dict[int, int]] = {}
+        for group in request.groups:
+            if all(p in sources and sources[p][0] == sources[group[0]][0] for p in group):
+                outputs = self._outputs.setdefault(sources[group[0]][0], {})
+                outputs.update({place: sources[place][1] for place in group})
+        self.sums: Sums = {}
+
+    def keep(self, sums: Sums) -> None:
+        self.sums |= sums
+
+    def finish(self, path: Path, outputs: Sequence[Value]) -> Sums:
+        if path not in self._outputs:
+            return {}
+        values = {place: outputs[k] for place, k in self._outputs[path].items()}
+        program = compat.trace(
+            lambda: split_common({place: pack.gradient(y)[0] for place, y in values.items()})
+        )
+        own, common = program()
+        firsts = compat.first_equals(program)[: len(jax.tree.leaves(own))]
+        request = self._request
+
+        @custom_vmap
+        def over_batch(mask: jax.Array, own: Gradients, common: Sums) -> Sums:
+            """Only gives the types: it is always under `vmap`, whose rule replaces it."""
+            zeros = {place: jnp.zeros(g.shape, request.dtype) for place, g in own.items()}
+            return mesh.vary(zeros, mesh.varying_axes((mask, own, common)))
+
+        @over_batch.def_vmap
+        def rule(
+            rows: int, mapped: list[object], mask: jax.Array, own: Gradients, common: Sums
+        ) -> tuple[Sums, dict[int, bool]]:
+            assert mapped[0] and not any(jax.tree.leaves(mapped[2]))
+
+            def with_rows(array: jax.Array, has_rows: bool) -> jax.Array:
+                return array if has_rows else jnp.broadcast_to(array, (rows, *array.shape))
+
+            own = jax.tree.map(with_rows, own, mapped[1])
+            sums = request.finish(joined(own, common, firsts), mask)
+            axes = mesh.varying_axes((mask, own, common))
+            return mesh.vary(sums, axes), dict.fromkeys(sums, False)
+
+        return over_batch(self._mask, own, common)

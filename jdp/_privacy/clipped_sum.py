@@ -1,0 +1,144 @@
+"""The sum of a batch's clipped gradients."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jdp._factored import held, layers, measure, rounding, sums
+from jdp._factored.blocks import Gradient, widen
+from jdp._factored.bounds import Advice, Size
+from jdp._privacy.clipping import Adaptive, Automatic, Group, Rule
+
+# Float16 operands are scaled by the limit. Under a larger one than this, which is meant to clip
+# nothing, ordinary gradients would underflow, so they are multiplied as float32.
+_LARGEST_FLOAT16_LIMIT = 2.0**20
+
+Sums = dict[int, jax.Array]
+
+
+class _Setting(NamedTuple):
+    rule: Rule
+    columns: tuple[int, ...]
+    """Each gradient's group. Those of one group are next to each other."""
+    drops_whole: bool
+    """Whether a row that is not finite in one group is dropped from all."""
+
+
+class _Weights(NamedTuple):
+    scales: jax.Array
+    """[B, groups]."""
+    bad: jax.Array
+    """The rows that are not finite: [B, groups], or [B, 1] for all groups."""
+    advice: list[list[Advice]]
+    norms: jax.Array | None
+
+
+def _coefficients(sizes: Size, limits: jax.Array, rule: Rule, usable: jax.Array) -> jax.Array:
+    """Numbers c, [B, groups], for which `c · reach + dust` is at most the group's limit."""
+    room = jnp.maximum(limits[None] - sizes.dust, 0)
+    if isinstance(rule, Automatic):
+        scale = room / (sizes.reach + rule.stability)
+    else:
+        scale = jnp.where(sizes.reach > room, room / sizes.reach, 1)
+    scale = jnp.minimum(scale, 0.1 / sizes.dust)
+    # A subnormal coefficient could round upwards by much more than 0.1%.
+    return jnp.where(usable & (scale >= rounding.tiny(scale.dtype)) & (scale < jnp.inf), scale, 0)
+
+
+def _clipped_sums(
+    gradients: list[Gradient], setting: _Setting, mask: jax.Array, limits: jax.Array
+) -> tuple[list[jax.Array], jax.Array | None]:
+    """Each gradient's sum, and the norms that vote, if any do."""
+    rule, columns, drops_whole = setting
+    members = np.split(np.arange(len(columns)), np.flatnonzero(np.diff(columns)) + 1)
+
+    def weigh(fixed: list[held.Held]) -> _Weights:
+        sizes, advice = measure.measure(fixed, [part.tolist() for part in members], len(mask))
+        finite = jnp.isfinite(sizes.norm) & jnp.isfinite(sizes.reach)
+        finite = finite.all(1, keepdims=True) if drops_whole else finite
+        scales = _coefficients(sizes, limits, rule, finite & mask[:, None])
+        voters = sizes.norm[:, 0] if isinstance(rule, Adaptive) else None
+        return _Weights(scales, ~finite, advice, voters)
+
+    holder = held.Holder(gradients, limits.dtype)
+    weights = holder.read(weigh)
+    cleaned = holder.without(weights.bad, [0] * len(columns) if drops_whole else columns)
+    each = list(zip(lax.unstack(weights.scales, 1), lax.unstack(limits), strict=True))
+    rows = zip(cleaned, weights.advice, columns, strict=True)
+    return [sums.weighted_sum(g, advice, *each[c]) for g, advice, c in rows], weights.norms
+
+
+def _for_limit(gradient: Gradient, limit: float) -> Gradient:
+    if limit <= _LARGEST_FLOAT16_LIMIT:
+        return gradient
+    blocks = jax.tree.map(lambda x: widen(x) if x.dtype == jnp.float16 else x, gradient.blocks)
+    return dataclasses.replace(gradient, blocks=blocks)
+
+
+@dataclasses.dataclass(frozen=True)
+class Clipper:
+    """Clips the gradients of one tree of parameters by one rule."""
+
+    rule: Rule
+    groups: Sequence[Group]
+    dtype: DTypeLike
+    bound: jax.Array | float
+    """The threshold, if the rule is `Adaptive`."""
+
+    def _clip(
+        self, gradients: Mapping[int, Gradient], groups: Sequence[Group], mask: jax.Array
+    ) -> tuple[Sums, jax.Array | None]:
+        """The sums for some groups, taken as not stacked, and the norms that vote, if any do."""
+        parts = {p: _for_limit(gradients[p], group.norm) for group in groups for p in group.members}
+        columns = tuple(number for number, group in enumerate(groups) for _ in group.members)
+        setting = _Setting(self.rule, columns, all(group.layers is None for group in self.groups))
+        norms = [self.bound] if isinstance(self.rule, Adaptive) else [g.norm for g in groups]
+        limits = jnp.asarray(norms, self.dtype)
+        totals, voters = held.jitted(_clipped_sums, list(parts.values()), setting, mask, limits)
+        return dict(zip(parts, totals, strict=True)), voters
+
+    def layer(self, gradients: Mapping[int, Gradient], mask: jax.Array) -> Sums:
+        """The sums for one layer of some stacked groups, which must be whole."""
+        groups = [group for group in self.groups if group.members[0] in gradients]
+        return self._clip(gradients, groups, mask)[0]
+
+    def _stack(self, gradients: Mapping[int, Gradient], mask: jax.Array) -> Sums:
+        def one(layer: list[Gradient]) -> list[jax.Array]:
+            totals = self.layer(dict(zip(gradients, layer, strict=True)), mask)
+            return [totals[place] for place in gradients]
+
+        totals = layers.for_each(one, list(gradients.values()), len(mask), self.dtype)
+        return dict(zip(gradients, totals, strict=True))
+
+    def __call__(
+        self, gradients: Mapping[int, Gradient], mask: jax.Array
+    ) -> tuple[Sums, jax.Array]:
+        """Each leaf's sum of clipped gradients, and the sum of the votes on an adaptive threshold.
+
+        `gradients` may leave out whole groups.
+
+        Guarantee:
+            One row changes a group's sums, in each layer, by at most its norm, within 0.1%, and
+            the votes by at most ½. A masked row adds nothing. Nor does one with a non-finite
+            entry, to any group or, if some are stacked, to that group and layer.
+        """
+        groups = [group for group in self.groups if group.members[0] in gradients]
+        totals: Sums = {}
+        votes = jnp.zeros((), jnp.float32)
+        for count in dict.fromkeys(group.layers for group in groups):
+            alike = [group for group in groups if group.layers == count]
+            if count is not None:
+                totals |= self._stack({p: gradients[p] for g in alike for p in g.members}, mask)
+                continue
+            more, norms = self._clip(gradients, alike, mask)
+            totals |= more
+            if norms is not None:
+                passes = norms <= jnp.asarray(self.bound, self.dtype)
+                votes = jnp.where(mask, passes.astype(jnp.float32) - 0.5, 0).sum()
+        return totals, votes

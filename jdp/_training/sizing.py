@@ -1,0 +1,82 @@
+"""Picks the largest microbatch that fits, from shapes and the device's memory alone."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import psutil
+from jax.stages import Compiled
+
+# The rest of an accelerator is for fragmentation, and for the batches that are on their way. The
+# rest of a host's memory is for the data and for other programs.
+_DEVICE_SHARE, _HOST_SHARE = 0.9, 0.5
+
+
+def free_bytes(devices: Sequence[jax.Device]) -> int:
+    """What a step may take on each of these devices, which must be this process's own."""
+
+    def of(device: jax.Device) -> float:
+        stats = device.memory_stats() or {}
+        if "bytes_limit" in stats:
+            return _DEVICE_SHARE * stats["bytes_limit"] - stats["bytes_in_use"]
+        if device.platform == "cpu":
+            return _HOST_SHARE * psutil.virtual_memory().total / len(devices)
+        raise ValueError(
+            f"microbatch_size is 'auto', but {device} does not tell its memory. Give a number."
+        )
+
+    return int(min(map(of, devices)))
+
+
+def _needed_bytes(compile_step: Callable[[int], Compiled], size: int) -> float:
+    try:
+        memory = compile_step(size).memory_analysis()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return math.inf  # An accelerator's compiler refuses a program that cannot fit.
+    if memory is None:
+        raise ValueError(
+            "microbatch_size is 'auto', but the compiler tells no sizes. Give a number."
+        )
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes
+
+
+def _even_sizes(rows: int, shards: int) -> list[int]:
+    """For each number of microbatches, the least size that covers the rows."""
+
+    def size(count: int) -> int:
+        least, step = math.ceil(rows / count), math.lcm(8, shards)
+        step = step if least >= 8 * step else shards  # A round size must not waste much.
+        return step * math.ceil(least / step)
+
+    return sorted(set(map(size, range(1, rows + 1))))
+
+
+def largest(compile_step: Callable[[int], Compiled], rows: int, shards: int, free: int) -> int:
+    """The size that covers `rows` in the fewest microbatches, with a step that fits in `free`.
+
+    Memory is close to linear in the size, so interpolating takes few compilations.
+    """
+    sizes = _even_sizes(rows, shards)
+    low, high = 0, len(sizes) - 1
+    needs = {high: _needed_bytes(compile_step, sizes[high])}
+    if needs[high] <= free:
+        return sizes[high]
+    needs[low] = _needed_bytes(compile_step, sizes[low])
+    if needs[low] > free:
+        raise ValueError(
+            f"microbatch_size is 'auto', but even a step of {sizes[low]} row(s) at a time needs "
+            f"{needs[low] / 2**30:.3g} GiB on a device, and {free / 2**30:.3g} GiB may be used. "
+            "Use jax.checkpoint in the model, shorter examples or more devices, or give a number "
+            "to try all the same."
+        )
+    while high - low > 1:
+        share = (free - needs[low]) / (needs[high] - needs[low])
+        guess = bisect.bisect_right(sizes, sizes[low] + share * (sizes[high] - sizes[low])) - 1
+        guess = (low + high) // 2 if needs[high] == math.inf else min(max(guess, low + 1), high - 1)
+        needs[guess] = _needed_bytes(compile_step, sizes[guess])
+        low, high = (guess, high) if needs[guess] <= free else (low, guess)
+    return sizes[low]
