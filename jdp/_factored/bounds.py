@@ -47,9 +47,9 @@ class Advice(NamedTuple):
     """What the weighted sum needs to know of a term."""
 
     swap: jax.Array | None
-    """[G, B]: where the coefficient must go into the factor that is otherwise kept."""
+    """[G, B]: where the coefficient must go into the wider of two factors."""
     lengths: list[jax.Array]
-    """In float16, [G, B, T] for each factor."""
+    """In float16, [G, B, T] for each factor, the widest last."""
 
 
 class _Term(NamedTuple):
@@ -152,15 +152,15 @@ def _block(
         return _orthogonal(block.own[0], terms[0]), [None]
     addition, parts, exposed = unit.addition_error(), [], []
     swaps: list[jax.Array | None] = []
-    for inners, term, kept in zip(block.own, terms, block.kept, strict=True):
+    for inners, term in zip(block.own, terms, strict=True):
         square, error, masses = _pair(inners, term, term, addition)
         parts.append((square, error))
-        swap, mass = None, masses[kept]
+        swap, mass = None, masses[max(masses)]  # The sum reads the widest float factor unchanged.
         if len(masses) == len(inners) == 2:
             # Usually this puts the coefficient into the activations. Their positions are far from
             # orthogonal, so the errors of the output gradients would add up.
-            swap = (masses[1 - kept] < mass) & unit.rounds()
-            mass = jnp.where(swap, masses[1 - kept], mass)
+            swap = (masses[0] < mass) & unit.rounds()
+            mass = jnp.where(swap, masses[0], mass)
         swaps.append(swap)
         exposed += [mass] * (len(masses) > 1)
     for inners, pair in zip(block.cross, itertools.combinations(terms, 2), strict=True):

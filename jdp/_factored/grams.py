@@ -3,7 +3,6 @@
 Everything here has the leading axes [G, B], the order in which a loop over layers stores them.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -45,10 +44,8 @@ class Inner(NamedTuple):
     """If set, the lengths were divided by this, [G, B, T]."""
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class BlockGrams:
-    """The inner products within a block, with one entry for each factor of a pair of terms."""
+class BlockGrams(NamedTuple):
+    """The inner products within a block, for each factor of a pair of terms, the widest last."""
 
     own: list[list[Inner]]
     """Of each term with itself."""
@@ -56,8 +53,6 @@ class BlockGrams:
     """Of each pair, in the order of `itertools.combinations`."""
     with_common: list[jax.Array]
     """Of each term's positions with the direction of the part that all examples share."""
-    kept: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    """Each term's factor that the weighted sum reads unchanged, unless it is told to swap."""
 
 
 class Grams(NamedTuple):
@@ -183,7 +178,9 @@ class Reader:
         return self._done[key][0]
 
     def _block(self, block: Block, unit: Unit, direction: jax.Array | None) -> BlockGrams:
-        terms = block.in_full().terms
+        full = block.in_full().terms
+        order = sorted(range(len(full[0])), key=block.layout.size)
+        terms = [tuple(term[k] for k in order) for term in full]
 
         def pair(left: Term, right: Term) -> list[Inner]:
             if not block.is_orthogonal:
@@ -197,10 +194,7 @@ class Reader:
         return BlockGrams(
             [pair(term, term) for term in terms],
             list(itertools.starmap(pair, itertools.combinations(terms, 2))),
-            []
-            if direction is None
-            else [_against(t, block.layout, direction, unit) for t in terms],
-            () if block.is_orthogonal else tuple(map(largest, terms)),
+            [] if direction is None else [_against(t, block.layout, direction, unit) for t in full],
         )
 
     def __call__(self, gradient: Held) -> Grams:

@@ -71,15 +71,15 @@ def _balanced_scales(term: Term, advice: Advice, shares: jax.Array) -> list[jax.
     They multiply to the example's share of the limit, and give the factors about equal lengths.
     That of the kept factor is a power of two, so that only the other is rounded.
     """
-    first, second = advice.lengths
-    root = jnp.sqrt(shares[None, :, None] * first * second * _FLOAT16_LIMIT)
+    narrow, wide = advice.lengths
+    root = jnp.sqrt(shares[None, :, None] * narrow * wide * _FLOAT16_LIMIT)
     swap = False if advice.swap is None else advice.swap[..., None]
-    second_is_kept = jnp.logical_xor(swap, largest(term) == 1)
-    ideal = root / jnp.where(second_is_kept, second, first)
+    ideal = root / jnp.where(swap, narrow, wide)
     power = lax.reduce_precision(ideal, 8, 0)
-    rest = root / jnp.where(second_is_kept, first, second) * (ideal / power)
+    rest = root / jnp.where(swap, wide, narrow) * (ideal / power)
     power, rest = (jnp.where(power > 0, scale, 0) for scale in (power, rest))
-    return [jnp.where(second_is_kept, rest, power), jnp.where(second_is_kept, power, rest)]
+    scales: list[jax.Array | None] = [jnp.where(swap, power, rest), jnp.where(swap, rest, power)]
+    return scales if largest(term) == 1 else scales[::-1]
 
 
 def _is_balanced(term: Term, unit: Unit) -> bool:

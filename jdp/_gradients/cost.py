@@ -36,7 +36,7 @@ class _Platform(NamedTuple):
 # The CPU's rates are fitted to `benchmarks/studies.py forms`. The others are the published peaks
 # of an H100 and of a TPU v5e. A dense gradient is written, and read for its norm and for the sum.
 # A CPU reads it twice for the norm, and copies it.
-_CPU = _Platform(40, 8, 8, dense_passes=6)
+_CPU = _Platform(80, 8, 8, dense_passes=6)
 _GPU = _Platform(295, 148, 20, dense_passes=3)
 _TPU = _Platform(240, 240, 40, dense_passes=3)
 

@@ -1,7 +1,7 @@
 """How far the noise reaches, and what its missing tails cost in δ.
 
-A standard normal value is one coordinate of a point in the plane whose radius comes from 104
-random bits, so the radius never passes `REACH`. An example shifts the point by at most 1/σ, and
+Standard normal values are coordinates of points in the plane whose radius comes from 104 random
+bits, so the radius never passes `REACH`. An example shifts a point by at most 1/σ, and
 is exposed if that takes it out of the disc. Small multipliers therefore average several draws,
 which shares the shift out between them.
 """

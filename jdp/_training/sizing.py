@@ -12,6 +12,9 @@ from jax.stages import Compiled
 # rest of a host's memory is for the data and for other programs.
 _DEVICE_SHARE, _HOST_SHARE = 0.9, 0.5
 
+# If this many interpolations have not found the size, memory is far from linear: halve instead.
+_TRUSTED_GUESSES = 3
+
 
 def free_bytes(devices: Sequence[jax.Device]) -> int:
     """What a step may take on each of these devices, which must be this process's own."""
@@ -76,7 +79,9 @@ def largest(compile_step: Callable[[int], Compiled], rows: int, shards: int, fre
     while high - low > 1:
         share = (free - needs[low]) / (needs[high] - needs[low])
         guess = bisect.bisect_right(sizes, sizes[low] + share * (sizes[high] - sizes[low])) - 1
-        guess = (low + high) // 2 if needs[high] == math.inf else min(max(guess, low + 1), high - 1)
+        if needs[high] == math.inf or len(needs) >= _TRUSTED_GUESSES + 2:
+            guess = (low + high) // 2
+        guess = min(max(guess, low + 1), high - 1)
         needs[guess] = _needed_bytes(compile_step, sizes[guess])
         low, high = (guess, high) if needs[guess] <= free else (low, guess)
     return sizes[low]

@@ -55,7 +55,7 @@ def compiler(need, calls):
 
 @pytest.mark.parametrize(
     ("need", "most_calls"),
-    [(lambda n: n, 4), (lambda n: n * n / 100, 30), (lambda n: n if n < 300 else None, 9)],
+    [(lambda n: n, 4), (lambda n: n * n / 100, 11), (lambda n: n if n < 300 else None, 9)],
 )
 @pytest.mark.parametrize("shards", [1, 3])
 def test_the_search_finds_the_fewest_microbatches_that_fit(need, most_calls, shards):
