@@ -62,7 +62,7 @@ def test_the_search_finds_the_fewest_microbatches_that_fit(need, most_calls, sha
     for free in (60, 100, 333, 800, 10**6):
         calls = []
         size = sizing.largest(compiler(need, calls), 960, shards, free)
-        step = 8 * shards if size > 64 * shards else shards
+        step = 8 * shards if size >= 64 * shards else shards
         fitting = [
             n for n in range(step, 961, step) if need(n) is not None and need(n) + 50 <= free
         ]
