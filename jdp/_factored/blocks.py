@@ -111,10 +111,10 @@ def is_index(factor: jax.Array) -> bool:
 
 
 def _row_products(factors: Sequence[jax.Array]) -> jax.Array:
-    """The Kronecker product of the factors, position by position."""
+    """The Kronecker product of the factors, position by position, in at least float32."""
 
     def pair(left: jax.Array, right: jax.Array) -> jax.Array:
-        product = left[..., :, None] * right[..., None, :]
+        product = widen(left)[..., :, None] * widen(right)[..., None, :]
         return product.reshape(*left.shape[:-1], left.shape[-1] * right.shape[-1])
 
     return functools.reduce(pair, factors)

@@ -64,6 +64,12 @@ def row_shards(tree: Any) -> int:
     return math.prod(explicit_mesh(tree).shape[axis] for axis in axes_in(row_spec(tree)))
 
 
+def sizes(tree: object) -> list[int]:
+    """The numbers of devices in the mesh that is in force, and in those that `tree` lies on."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
+    return [mesh.size for mesh in (jax.sharding.get_abstract_mesh(), *meshes) if not mesh.empty]
+
+
 def made_automatic(mesh: Any) -> Any:
     """A mesh, abstract or not, with automatic axes in place of its explicit ones."""
     types = (AxisType.Auto if kind == AxisType.Explicit else kind for kind in mesh.axis_types)

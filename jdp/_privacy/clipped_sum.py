@@ -41,12 +41,13 @@ class _Weights(NamedTuple):
 
 def _coefficients(sizes: Size, limits: jax.Array, rule: Rule, usable: jax.Array) -> jax.Array:
     """Numbers c, [B, groups], for which `c · reach + dust` is at most the group's limit."""
-    room = jnp.maximum(limits[None] - sizes.dust, 0)
+    dust = lax.stop_gradient(sizes.dust)  # The derivative of its inverse would overflow.
+    room = jnp.maximum(limits[None] - dust, 0)
     if isinstance(rule, Automatic):
         scale = room / (sizes.reach + rule.stability)
     else:
         scale = jnp.where(sizes.reach > room, room / sizes.reach, 1)
-    scale = jnp.minimum(scale, 0.1 / sizes.dust)
+    scale = jnp.minimum(scale, 0.1 / dust)
     # A subnormal coefficient could round upwards by much more than 0.1%.
     return jnp.where(usable & (scale >= rounding.tiny(scale.dtype)) & (scale < jnp.inf), scale, 0)
 

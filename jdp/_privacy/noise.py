@@ -1,14 +1,9 @@
-"""Gaussian noise in which each value depends only on the key, the leaf and the index.
-
-A block of 128 random bits is a point in the plane, by Box–Muller. If noise is *paired*, both of its
-coordinates are used: the sines of 64 blocks fill 64 entries, and their cosines the next 64.
-Otherwise each entry is the sine of a block of its own.
-"""
+"""Gaussian noise in which each value depends only on the key, the leaf and the index."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jdp._factored import cpu, mesh
+from jdp._factored import mesh
 from jdp._privacy import tails
 from jdp._privacy.streams import threefry
 
@@ -26,7 +21,7 @@ Shape = tuple[int, ...]
 
 _WORD = 2**32
 
-_HALF, _ROW = 64, 128
+_ROW = 64
 
 # Leaves of up to this many values are drawn together, in whole rows. The pool is not split over
 # devices, so when there are several it takes only vectors that are not split either.
@@ -44,25 +39,18 @@ def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
     return total
 
 
-def normal_from_bits(
-    words: Sequence[jax.Array], dtype: Any, cosine: ArrayLike = False
-) -> jax.Array:
-    """A standard normal value from 128 bits: 104 for the radius, and 24 for the angle.
+def normal_from_bits(words: Sequence[jax.Array], dtype: DTypeLike) -> jax.Array:
+    """A standard normal value from 128 bits, by Box–Muller: 104 for the radius, 24 for the angle.
 
-    The angle's last bit says which half of the circle it lies in, which the sine does not show.
+    The point's other coordinate must not be used, though it would halve the cost. Together the two
+    show the grid of angles and radii, and so which sum the noise was added to.
     """
     *radial, last = words
     uniform = (last & np.uint32(0xFF)).astype(dtype) * 2.0**-8 + 2.0**-9
     for word in reversed(radial):
         uniform = (word.astype(dtype) + uniform) * 2.0**-32
     radius = jnp.sqrt(jnp.maximum(-2 * jnp.log(uniform), 0))
-    turn = (last >> np.uint32(8)).astype(dtype) - (2**23 - 0.5)
-    if cosine is not False:
-        rest, is_left = 2**23 - jnp.abs(turn), last & np.uint32(0x100) > 0
-        turn = lax.select(
-            jnp.broadcast_to(cosine, turn.shape), lax.select(is_left, -rest, rest), turn
-        )
-    angle = turn * (math.pi * 2.0**-24)
+    angle = ((last >> np.uint32(8)).astype(dtype) - (2**23 - 0.5)) * (math.pi * 2.0**-24)
     # XLA's own sine is several times slower on a CPU. And since XLA does not repeat a division,
     # ending with one keeps it from running the whole generator again for each reader.
     return radius * angle * _polynomial(_ABOVE, angle**2) / _polynomial(_BELOW, angle**2)
@@ -84,21 +72,19 @@ def index_words(shape: tuple[int, ...]) -> list[jax.Array]:
 class _Kind(NamedTuple):
     dtype: DTypeLike
     draws: int
-    paired: bool
 
 
-def _averaged(
-    value: Callable[[Sequence[jax.Array]], jax.Array], key: Any, counter: Sequence[Any], draws: int
-) -> jax.Array:
+def _normal(key: jax.Array, counter: Sequence[ArrayLike], kind: _Kind) -> jax.Array:
     """The noise at a counter of three words: two for the index, and the leaf's place."""
 
     def one(draw: ArrayLike) -> jax.Array:
-        return value(threefry(key, [*counter, jnp.uint32(draw)]))
+        return normal_from_bits(threefry(key, [*counter, jnp.uint32(draw)]), kind.dtype)
 
-    if draws == 1:
+    if kind.draws == 1:
         return one(0)
     zeros = mesh.zeros_like(jax.eval_shape(one, 0))
-    return lax.fori_loop(0, draws, lambda i, total: total + one(i), zeros) / math.sqrt(draws)
+    total = lax.fori_loop(0, kind.draws, lambda i, total: total + one(i), zeros)
+    return total / math.sqrt(kind.draws)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -108,12 +94,7 @@ def _draw(key: Any, leaves: Any, shape: tuple[int, ...], kind: _Kind) -> jax.Arr
         size = math.prod(shape)
         flat = _draw(key, leaves, (-(-size // _WORD), _WORD), kind).reshape(len(leaves), -1)
         return flat[:, :size].reshape(len(leaves), *shape)
-    (low, high), places = index_words(shape), leaves.reshape(-1, *(1,) * len(shape))
-    value = functools.partial(normal_from_bits, dtype=kind.dtype)
-    if kind.paired:
-        value = functools.partial(value, cosine=low & np.uint32(_HALF) > 0)
-        low &= ~np.uint32(_HALF)
-    return _averaged(value, key, [low, high, places], kind.draws)
+    return _normal(key, [*index_words(shape), leaves.reshape(-1, *(1,) * len(shape))], kind)
 
 
 def _offsets(key: Any, heights: Iterable[int]) -> Iterator[jax.Array]:
@@ -133,14 +114,10 @@ def _rows(array: jax.Array, top: jax.Array, height: int) -> jax.Array:
     return lax.dynamic_slice_in_dim(array, top, height, allow_negative_indices=False)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _cut(pool: jax.Array, top: jax.Array, shape: tuple[int, ...], paired: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=2)
+def _cut(pool: jax.Array, top: jax.Array, shape: Shape) -> jax.Array:
     size = math.prod(shape)
-    rows = _rows(pool, top, -(-size // _ROW))
-    if paired:
-        both = jnp.broadcast_to(rows[:, None], (len(rows), 2, _HALF))
-        rows = lax.select(lax.broadcasted_iota(np.int32, both.shape, 1) == 0, both.real, both.imag)
-    return rows.ravel()[:size].reshape(shape)
+    return _rows(pool, top, -(-size // _ROW)).ravel()[:size].reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -148,24 +125,13 @@ def _draw_pool(
     key: jax.Array, shapes: tuple[tuple[int, Shape], ...], kind: _Kind
 ) -> dict[int, jax.Array]:
     """Noise for leaves, by place and shape, from one array in which each takes whole rows."""
-
-    def point(words: Sequence[jax.Array]) -> jax.Array:
-        """As one complex number, which is the only way to get two results from a CPU's kernel."""
-        sine = normal_from_bits(words, kind.dtype)
-        return lax.complex(sine, normal_from_bits(words, kind.dtype, True)) if kind.paired else sine
-
     heights = {place: -(-math.prod(shape) // _ROW) for place, shape in shapes}
     leaves = np.repeat(np.array(list(heights), np.uint32), list(heights.values()))[:, None]
     starts = np.concatenate([_ROW * np.arange(n, dtype=np.uint32) for n in heights.values()])
-
-    def draw() -> jax.Array:
-        columns = lax.broadcasted_iota(jnp.uint32, (len(starts), _HALF if kind.paired else _ROW), 1)
-        return _averaged(point, key, [columns + starts[:, None], np.uint32(0), leaves], kind.draws)
-
-    # Or the compiler would take the numbers apart again.
-    pool = lax.optimization_barrier(cpu.apart(draw)) if kind.paired else draw()
+    columns = lax.broadcasted_iota(jnp.uint32, (len(starts), _ROW), 1)
+    pool = _normal(key, [columns + starts[:, None], np.uint32(0), leaves], kind)
     tops = zip(shapes, _offsets(key, heights.values()), strict=False)
-    return {place: _cut(pool, top, shape, kind.paired) for (place, shape), top in tops}
+    return {place: _cut(pool, top, shape) for (place, shape), top in tops}
 
 
 def standard_normal(
@@ -173,8 +139,6 @@ def standard_normal(
     like: Sequence[Any],
     noise_multiplier: float,
     layouts: Sequence[Hashable] | None = None,
-    *,
-    paired: bool = False,
 ) -> list[jax.Array]:
     """Independent standard normal noise for each array, with tails fit for the multiplier.
 
@@ -186,10 +150,7 @@ def standard_normal(
     pools: dict[_Kind, list[tuple[int, Shape]]] = {}
     stacks: dict[Any, list[int]] = {}
     for place, leaf in enumerate(like):
-        layout, kind = (
-            layouts[place] if layouts else PartitionSpec(),
-            _Kind(leaf.dtype, draws, paired),
-        )
+        layout, kind = layouts[place] if layouts else PartitionSpec(), _Kind(leaf.dtype, draws)
         is_whole = isinstance(layout, PartitionSpec) and not any(layout)
         if leaf.size > _POOLED:
             stacks[leaf.shape, kind, None, place] = [place]

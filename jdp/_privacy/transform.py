@@ -127,10 +127,7 @@ class _Mechanism:
             if self.key is None:
                 key = streams.apart(key, jax.lax.stop_gradient(sums))
             like = [*sums, votes] if is_adaptive else sums
-            # Pairs cost half as much. But a fixed secret gives the same noise in every release.
-            draws = noise.standard_normal(
-                key, like, self.noise_multiplier, [*layouts, None], paired=self.key is None
-            )
+            draws = noise.standard_normal(key, like, self.noise_multiplier, [*layouts, None])
             if is_adaptive:
                 votes = votes + self.count_noise * draws.pop()
             if state.history is not None:

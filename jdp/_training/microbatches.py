@@ -70,9 +70,8 @@ def _accumulate(
     _check_fit(rows, size)
     total, row_spec = len(rows.mask), mesh.row_spec(rows)
     in_order = mesh.explicit_mesh(rows) is None and not mesh.has_automatic_axes(rows)
-    deal = functools.partial(
-        _deal, size=_even_size(total, size, jax.device_count()), in_order=in_order
-    )
+    shards = math.lcm(jax.device_count(), *mesh.sizes(rows))
+    deal = functools.partial(_deal, size=_even_size(total, size, shards), in_order=in_order)
 
     def step(totals: Any, rows: Rows) -> tuple[Any, Any]:
         @jax.jit
@@ -80,6 +79,9 @@ def _accumulate(
             more, outputs = one_pass(rows)
             return jax.tree.map(jnp.add, totals, more), outputs
 
+        traced = add.trace(totals)
+        if any("IO" in type(effect).__name__ for effect in traced.jaxpr.effects):
+            return add(totals)  # JAX cannot `vmap` a branch that holds an `io_callback`.
         _, outputs = jax.eval_shape(add, totals)
         return lax.cond(rows.mask.any(), add, lambda t: (t, mesh.zeros_like(outputs)), totals)
 

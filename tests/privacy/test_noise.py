@@ -211,31 +211,11 @@ def test_the_runs_of_a_vmapped_sweep_share_no_noise():
     assert len(np.unique(noise)) == noise.size
 
 
-def test_paired_values_are_both_coordinates_of_a_point_on_the_whole_circle():
-    key, index = streams.key_from(0), np.arange(1024, dtype=np.uint32)
-    *radial, last = streams.threefry(key, [index & ~np.uint32(64), *np.uint32([0, 0, 0])])
-    uniform = sum(word * 2.0 ** (-32 * k) for k, word in enumerate(radial, 1))
-    angle = np.pi * (((last >> 8) + 0.5) / 2**24 - 0.5)
-    angle = np.where(last >> 8 & 1, np.pi - angle, angle)
-    expected = np.sqrt(-2 * np.log(uniform)) * np.where(index & 64, np.cos(angle), np.sin(angle))
-    for shape in [(1024,), (16, 64), (1000,), (10, 100)]:  # Vectors are pooled, and matrices not.
-        (got,) = noise.standard_normal(jnp.asarray(key), [jnp.zeros(shape)], 1.0, paired=True)
-        np.testing.assert_allclose(got.ravel(), expected[: got.size], rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("sigma", [1.7, 0.3])
-def test_noise_from_a_fresh_secret_is_paired_normal_and_independent(sigma):
-    params = {"a": jnp.zeros(128 * 400), "b": jnp.zeros((400, 128))}
-    tx = toy.private(sigma=sigma, secret=None)
+def test_entries_do_not_pair_up_on_the_grid_of_angles():
+    """If two entries were one point's coordinates, their angle would betray the sum under them."""
+    params, tx = jnp.zeros(2**14), toy.private(sigma=1.0, secret=None)
     state = tx.init(params)._replace(key=jnp.asarray(streams.key_from(0)))
-    values = toy.flat(tx.update(silence(params), state)[0]) / sigma
-    assert_standard_normal(values)
-    sines, cosines = values.reshape(2, -1, 2, 64).transpose(2, 0, 1, 3).reshape(2, 2, -1)
-    assert_independent([*sines, *cosines])
-    assert (
-        stats.kstest(np.arctan2(sines, cosines).ravel() / (2 * np.pi) + 0.5, "uniform").pvalue
-        > 1e-3
-    )
-    fixed = toy.flat(toy.once(toy.private(sigma=sigma), silence(params), params)) / sigma
-    same = np.isclose(values, fixed, atol=1e-5).reshape(-1, 2, 64).mean((0, 2))
-    np.testing.assert_allclose(same, [1, 0], atol=1e-3)
+    values = toy.flat(tx.update(silence(params), state)[0])
+    for gap in 2 ** np.arange(14):
+        first, second = values.reshape(-1, 2, gap).swapaxes(0, 1)
+        assert abs(np.cos(2**25 * np.arctan2(first, np.abs(second))).mean()) < 0.04

@@ -245,3 +245,39 @@ def test_the_form_depends_on_the_platform():
             return jdp.explain(lambda w, x: jnp.tanh(x @ w).sum(), *args).rows[0].form
 
     assert (form("cpu"), form("cuda")) == ("dense", "factored")
+
+
+def test_a_product_of_many_factors_is_rounded_once():
+    shape = (12, 12, 4, 16)
+
+    def loss(w, example):
+        y = jnp.einsum("ti,ijkl->tjkl", example[0], w.astype(BF16))
+        y = jnp.einsum("tk,tkl->tl", example[2], jnp.einsum("tj,tjkl->tkl", example[1], y))
+        return (y * example[3]).astype(F32).sum()
+
+    rng, step, sizes = np.random.default_rng(0), jax.jit(private_step(loss, 1e-3)), []
+    for _ in range(5000):
+        levels = rng.uniform(1, 1.2, (3, 1, 1, 1)) + rng.integers(-4, 5, (3, 1, 2, 1)) / 128
+        factors = [level * np.ones(n) for level, n in zip(levels, shape, strict=False)]
+        factors.append(np.ones((1, 2, 16)) * [[1], [-1]])
+        total = step(np.zeros(shape, F32), tuple(x.astype(BF16) for x in factors))
+        sizes.append(reference.norm([total]) / 1e-3)
+    assert 0.5 < max(sizes) <= SLACK
+
+
+def test_the_clipped_sum_can_be_differentiated():
+    rng = np.random.default_rng(0)
+    w, x = rng.normal(size=(32, 32)).astype(F32) / 6, rng.normal(size=(3, 2, 32)).astype(F32)
+
+    def loss(w, x):
+        return jnp.tanh(x @ w).sum()
+
+    def by_loop(w, x):
+        grads = [jax.grad(loss)(w, row) for row in x]
+        return sum(grad / jnp.linalg.norm(grad) for grad in grads)
+
+    def slope(step):
+        return jax.jit(jax.grad(lambda x: jnp.vdot(step(w, x), w)))(x)
+
+    assert reference.factored(loss, w, x)
+    reference.assert_close(slope(private_step(loss, 1.0)), slope(by_loop), 1e-3)

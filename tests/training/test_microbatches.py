@@ -41,6 +41,33 @@ def test_rows_that_only_jit_splits_are_still_computed_on_every_device():
     assert lines and all("f32[2,5]" in line for line in lines)
 
 
+def test_microbatches_divide_over_a_mesh_of_only_some_devices():
+    mesh = jax.make_mesh((3,), ("data",), devices=jax.devices()[:3])
+    rows = np.arange(42, dtype=np.float32)
+    split = jax.device_put(rows, jax.NamedSharding(mesh, jax.P("data")))
+    grads = jax.jit(jdp.clipped_grad(jnp.multiply, 100.0, microbatch_size=18))(1.0, split)
+    assert toy.once(toy.private(100.0), grads, 1.0) == rows.sum()
+
+
+def test_microbatches_of_a_loss_with_io_can_be_mapped():
+    seen = []
+
+    def loss(w, x):
+        jax.experimental.io_callback(seen.append, None, x)
+        return w * x
+
+    def total(count):
+        rows = jnp.arange(1.0, 25)
+        grads = jdp.clipped_grad(loss, 100.0, microbatch_size=8)(
+            1.0, jdp.Batch(rows, rows <= count)
+        )
+        return toy.once(toy.private(100.0), grads, 1.0)
+
+    np.testing.assert_array_equal(jax.jit(jax.vmap(total))(np.array([2, 9])), [3, 45])
+    jax.effects_barrier()
+    assert len(seen) == 48
+
+
 def compiler(need, calls):
     def compile_step(size):
         calls.append(size)
