@@ -15,6 +15,7 @@ from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report
 from jdp._privacy.transform import privatize
 from jdp._privacy.users import by_user
+from jdp._slips import PrivacyWarning
 from jdp._training.audit import Audit, audit
 from jdp._training.fit import FitResult, fit
 from jdp._training.microbatches import clipped_grad, clipped_value_and_grad
@@ -33,6 +34,7 @@ __all__ = [
     "PerExample",
     "PerLayer",
     "Plan",
+    "PrivacyWarning",
     "Progress",
     "Report",
     "accounting",

@@ -17,6 +17,11 @@ def _scalar(value: Any) -> Any:
     return value
 
 
+def is_infinite(value: object) -> bool:
+    value = _scalar(value)
+    return isinstance(value, float) and value == math.inf
+
+
 def integer(name: str, value: Any, *, minimum: int = 1) -> int:
     """Returns `value` as an int, if it is a whole number of at least `minimum`."""
     value = _scalar(value)

@@ -5,12 +5,11 @@ each record enters each batch independently, with probability `sampling_rate`. T
 for shuffled batches of a fixed size, whose true ε can be several times larger.
 """
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from jdp import _checks
-from jdp._privacy import accountant, strategy
+from jdp import _checks, _slips
+from jdp._privacy import accountant, branches
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report
 
@@ -36,12 +35,13 @@ def compose(runs: Iterable[Any], *, delta: float | None = None) -> float:
 
     Args:
         runs: Plans, which count in full, or reports or results of `fit`, which count the steps
-            that were taken.
+            that were taken, and any `uncounted_steps`. Their warnings are given again.
         delta: The δ of the whole. By default the one that all the runs share.
 
     Guarantee:
-        It holds if the runs have independent secrets, and their rates, multipliers and numbers
-        of steps were not chosen by looking at each other's results.
+        It holds for separate runs and for branches of one, if no two have the same fixed secret,
+        and their rates, multipliers and numbers of steps were not chosen by looking at each
+        other's results.
     """
     if not isinstance(runs, Iterable):
         raise TypeError(f"runs must be a list of plans or reports, not a {type(runs).__name__}.")
@@ -51,24 +51,12 @@ def compose(runs: Iterable[Any], *, delta: float | None = None) -> float:
         raise TypeError(f"runs must hold plans, reports or results of fit, but it holds {kinds}.")
     if len({run.unit for run in settings}) > 1:
         raise ValueError("runs mixes examples and users as the unit, so they have no one ε.")
-    if sum(bool(getattr(run, "fixed_secret", False)) for run in settings) > 1:
-        warnings.warn(
-            "Several runs have a fixed secret. If it is the same one they share their noise, and "
-            "this ε does not hold.",
-            stacklevel=2,
-        )
     deltas = sorted({run.delta for run in settings})
     if delta is None and len(deltas) > 1:
         raise ValueError(f"The runs have different values of δ, {deltas}, so pass delta.")
-    events = [
-        strategy.event(
-            dataset_size=run.dataset_size,
-            batch_size=run.batch_size,
-            noise_multiplier=run.noise_multiplier,
-            steps=run.steps,
-            bands=run.bands,
-        )
-        for run in settings
-    ]
     delta = deltas[0] if delta is None else _checks.probability("delta", delta)
-    return accountant.bound(events, delta).epsilon
+    reports = [run for run in settings if isinstance(run, Report)]
+    passed_on = dict.fromkeys(warning for report in reports for warning in report.warnings)
+    _slips.flag(*branches.shared_secrets(reports), *passed_on)
+    planned = [run._event(run.steps) for run in settings if isinstance(run, Plan)]
+    return accountant.bound([*planned, *branches.events(reports)], delta).epsilon

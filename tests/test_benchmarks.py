@@ -5,7 +5,9 @@ import os
 
 import accuracy
 import contenders
+import counting
 import jax
+import large
 import numpy as np
 import pytest
 import run
@@ -66,6 +68,32 @@ def test_a_step_that_will_not_fit_is_skipped_before_it_runs():
 def test_the_run_outlives_a_process_that_dies():
     assert "died" in timing.isolated(os._exit, 137)["skipped"]
     assert timing.isolated(int, "x")["failed"].startswith("ValueError")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "peak"),
+    [("bfloat16", None, 989e12), ("float32", None, 495e12), ("float32", "highest", 67e12)],
+)
+def test_products_and_traffic_are_counted_as_by_hand(dtype, precision, peak):
+    def layers(x, weights):
+        def layer(x, weight):
+            jax.numpy.dot(x, weight.T)  # Dead code costs nothing.
+            return jax.numpy.tanh(2 * jax.numpy.dot(x, weight, precision=precision)), None
+
+        return jax.lax.scan(layer, x, weights)[0]
+
+    x, weights = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(8, 32), (5, 32, 32)])
+    total = counting.count(layers, x, weights)
+    assert total.seconds == pytest.approx(5 * 2 * 8 * 32 * 32 / peak, rel=1e-9, abs=0)
+    # The product reads two arrays and writes one, which one fused kernel reads and writes.
+    assert total.bytes == 5 * (32 * 32 + 4 * 8 * 32) * x.dtype.itemsize
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("contender", ["jdp", "jdp-stacked"])
+def test_a_large_step_lowers_and_keeps_its_products_on_the_tensor_cores(contender):
+    ratio = large.estimate("decoder_1b_256", contender, memory=False)["cells"][0]
+    assert 1 <= float(ratio.removesuffix("×")) <= 1.15
 
 
 def clipped_mean(workload):

@@ -14,6 +14,7 @@ import jdp
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+STRICT = "import warnings, jdp; warnings.simplefilter('error', jdp.PrivacyWarning)"
 
 
 def code_of(page):
@@ -24,7 +25,7 @@ def code_of(page):
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
     script = tmp_path / "page.py"
-    script.write_text("\n".join(code_of(page)), "utf-8")
+    script.write_text("\n".join([STRICT, *code_of(page)]), "utf-8")
     env = {**os.environ, "JAX_NUM_CPU_DEVICES": "8", "PYTHONPATH": str(ROOT)}
     run = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True)
     assert run.returncode == 0, run.stderr.decode()
@@ -36,6 +37,7 @@ def test_a_notebook_runs_and_plots(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     notebook = nbformat.read(path, as_version=4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(STRICT))
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)

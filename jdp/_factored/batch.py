@@ -1,13 +1,18 @@
 """Batches, and the private fields by which a plan recognises its own."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import GetAttrKey
+
+Array = jax.Array | np.ndarray
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, repr=False)
 class Origin:
     """Where a batch came from.
@@ -16,14 +21,31 @@ class Origin:
     it further with zeros, can treat all its leaves alike.
     """
 
-    ids: Any
+    ids: Array
     """uint32 [B, 2]: each record's position plus one, low word first. Zero in the padding."""
-    stamp: Any
+    stamp: Array
     """uint32 [B, words]: the same in every row; see `jdp._privacy.stamps`."""
-    seed: Any
+    seed: Array
     """uint32 [B, 2]: the same in every row; secret randomness for the model's keys."""
-    plan: str = dataclasses.field(metadata={"static": True})
+    plan: str
     """The fingerprint of the plan."""
+    on_use: Callable[[], None] | None = dataclasses.field(default=None, compare=False)
+    """Tells the plan that the batch was flattened, as it is on its way into any step."""
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Array]], str]:
+        if self.on_use is not None:
+            self.on_use()
+        names = ("ids", "stamp", "seed")
+        return [(GetAttrKey(name), getattr(self, name)) for name in names], self.plan
+
+    @classmethod
+    def tree_unflatten(cls, plan: str, arrays: Sequence[Array]) -> "Origin":
+        ids, stamp, seed = arrays
+        return cls(ids, stamp, seed, plan)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        entries, plan = self.tree_flatten_with_keys()
+        return Origin, (*(array for _, array in entries), plan)
 
     @property
     def sampled(self) -> jax.Array:

@@ -104,7 +104,7 @@ class Clipped(_NotAnArray):
     _guard: Any
     _total: Any
     _bound: Any
-    _votes: Any
+    _counts: jax.Array
     _origin: Origin | None
     _slot: Slot = dataclasses.field(metadata={"static": True})
     _rule: Hashable = dataclasses.field(metadata={"static": True})

@@ -49,17 +49,54 @@ def view_count(loss: Callable[..., Any]) -> int:
     return loss.count if isinstance(loss, _Views) else 1
 
 
+def _takes_batches(loss: Callable[..., Any], params: Any, example: Any, *key: Any) -> bool:
+    """Whether a loss can be traced on two rows."""
+    try:
+        batch = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), example)
+        jax.eval_shape(lambda: jax.tree.leaves(loss(params, batch, *key)))
+    except Exception:  # Whatever the user's code raises.
+        return False
+    return True
+
+
+def _called(loss: Callable[..., Any], params: Any, example: Any, *key: Any) -> Any:
+    try:
+        return loss(params, example, *key)
+    except Exception as error:
+        if not _takes_batches(loss, params, example, *key):
+            raise
+        raise TypeError(
+            f"loss gets one example, with no batch axis ({_describe(example)}), but it runs only "
+            "on a batch. Write it for one example, or wrap it: lambda params, example: "
+            "loss(params, jax.tree.map(lambda x: x[None], example)).\nOn one example it raised "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def check_scalar(value: object, hint: str = "") -> None:
+    """Refuses a loss's result unless it is one float. `hint` is more advice for several results."""
+    is_array = isinstance(value, float) or hasattr(value, "dtype")
+    if (
+        is_array
+        and not getattr(value, "shape", ())
+        and jnp.issubdtype(jnp.result_type(value), jnp.floating)
+    ):
+        return
+    fix = "Sum or average it, as a float."
+    if isinstance(value, tuple | list | dict):
+        fix = f"Keep only the loss, as in lambda *args: loss(*args)[0]{hint}."
+    raise TypeError(
+        f"loss must return one real scalar for one example, but it returned {_describe(value)}. "
+        f"{fix}"
+    )
+
+
 def _checked(loss: Callable[..., Any], has_aux: bool, *args: Any) -> tuple[jax.Array, Any]:
-    result = loss(*args)
+    result = _called(loss, *args)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"With has_aux=True, loss must return a pair, not {_describe(result)}.")
     value, aux = result if has_aux else (result, None)
-    is_array = isinstance(value, float) or hasattr(value, "dtype")
-    if not is_array or jnp.ndim(value) or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
-        raise TypeError(
-            f"loss must return one real scalar for one example, but it returned {_describe(value)}."
-            " Sum or average it, and pass has_aux=True to return more."
-        )
+    check_scalar(value, ", or pass has_aux=True to get the rest too")
     return jnp.asarray(value), aux
 
 

@@ -1,6 +1,7 @@
 """The sum of a batch's clipped gradients."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,27 @@ from jdp._privacy.clipping import Adaptive, Automatic, Group, Rule
 # nothing, ordinary gradients would underflow, so they are multiplied as float32.
 _LARGEST_FLOAT16_LIMIT = 2.0**20
 
+# Lengths have a floor, so that the norm of a gradient of zeros comes out tiny.
+_ZERO = 1e-12
+
 Sums = dict[int, jax.Array]
+
+
+class Tally(NamedTuple):
+    """Counts over a batch's rows, without noise, as float32 scalars."""
+
+    votes: jax.Array
+    """On an adaptive threshold: ½ for each row within it, and −½ for each beyond."""
+    rows: jax.Array
+    dropped: jax.Array
+    """Rows whose gradient is not finite."""
+    moving: jax.Array
+    """Rows whose gradient is finite and not zero."""
+
+    @classmethod
+    def of(cls, counts: jax.Array) -> "Tally":
+        """Names the entries of the one array that counts travel in."""
+        return cls(*lax.unstack(counts))
 
 
 class _Setting(NamedTuple):
@@ -36,7 +57,8 @@ class _Weights(NamedTuple):
     bad: jax.Array
     """The rows that are not finite: [B, groups], or [B, 1] for all groups."""
     advice: list[list[Advice]]
-    norms: jax.Array | None
+    norms: jax.Array
+    """[B]: the largest of a row's norms, or NaN if one is not finite."""
 
 
 def _coefficients(sizes: Size, limits: jax.Array, rule: Rule, usable: jax.Array) -> jax.Array:
@@ -54,8 +76,8 @@ def _coefficients(sizes: Size, limits: jax.Array, rule: Rule, usable: jax.Array)
 
 def _clipped_sums(
     gradients: list[Gradient], setting: _Setting, mask: jax.Array, limits: jax.Array
-) -> tuple[list[jax.Array], jax.Array | None]:
-    """Each gradient's sum, and the norms that vote, if any do."""
+) -> tuple[list[jax.Array], jax.Array]:
+    """Each gradient's sum, and each row's largest norm."""
     rule, columns, drops_whole = setting
     members = np.split(np.arange(len(columns)), np.flatnonzero(np.diff(columns)) + 1)
 
@@ -64,8 +86,7 @@ def _clipped_sums(
         finite = jnp.isfinite(sizes.norm) & jnp.isfinite(sizes.reach)
         finite = finite.all(1, keepdims=True) if drops_whole else finite
         scales = _coefficients(sizes, limits, rule, finite & mask[:, None])
-        voters = sizes.norm[:, 0] if isinstance(rule, Adaptive) else None
-        return _Weights(scales, ~finite, advice, voters)
+        return _Weights(scales, ~finite, advice, jnp.where(finite, sizes.norm, jnp.nan).max(1))
 
     holder = held.Holder(gradients, limits.dtype)
     weights = holder.read(weigh)
@@ -94,35 +115,41 @@ class Clipper:
 
     def _clip(
         self, gradients: Mapping[int, Gradient], groups: Sequence[Group], mask: jax.Array
-    ) -> tuple[Sums, jax.Array | None]:
-        """The sums for some groups, taken as not stacked, and the norms that vote, if any do."""
+    ) -> tuple[Sums, jax.Array]:
+        """The sums for some groups, taken as not stacked, and each row's largest norm."""
         parts = {p: _for_limit(gradients[p], group.norm) for group in groups for p in group.members}
         columns = tuple(number for number, group in enumerate(groups) for _ in group.members)
         setting = _Setting(self.rule, columns, all(group.layers is None for group in self.groups))
         norms = [self.bound] if isinstance(self.rule, Adaptive) else [g.norm for g in groups]
         limits = jnp.asarray(norms, self.dtype)
-        totals, voters = held.jitted(_clipped_sums, list(parts.values()), setting, mask, limits)
-        return dict(zip(parts, totals, strict=True)), voters
+        totals, largest = held.jitted(_clipped_sums, list(parts.values()), setting, mask, limits)
+        return dict(zip(parts, totals, strict=True)), largest
 
     def layer(self, gradients: Mapping[int, Gradient], mask: jax.Array) -> Sums:
         """The sums for one layer of some stacked groups, which must be whole."""
         groups = [group for group in self.groups if group.members[0] in gradients]
         return self._clip(gradients, groups, mask)[0]
 
-    def _stack(self, gradients: Mapping[int, Gradient], mask: jax.Array) -> Sums:
-        def one(layer: list[Gradient]) -> list[jax.Array]:
-            totals = self.layer(dict(zip(gradients, layer, strict=True)), mask)
-            return [totals[place] for place in gradients]
+    def _stack(
+        self, gradients: Mapping[int, Gradient], groups: Sequence[Group], mask: jax.Array
+    ) -> tuple[Sums, jax.Array]:
+        places = [place for group in groups for place in group.members]
 
-        totals = layers.for_each(one, list(gradients.values()), len(mask), self.dtype)
-        return dict(zip(gradients, totals, strict=True))
+        def one(layer: list[Gradient]) -> list[jax.Array]:
+            totals, norms = self._clip(dict(zip(places, layer, strict=True)), groups, mask)
+            return [*(totals[place] for place in places), norms]
+
+        stacked = [gradients[place] for place in places]
+        *totals, norms = layers.for_each(one, stacked, len(mask), self.dtype)
+        return dict(zip(places, totals, strict=True)), norms.max(0, initial=0)
 
     def __call__(
-        self, gradients: Mapping[int, Gradient], mask: jax.Array
+        self, gradients: Mapping[int, Gradient], mask: jax.Array, losses: jax.Array | None = None
     ) -> tuple[Sums, jax.Array]:
-        """Each leaf's sum of clipped gradients, and the sum of the votes on an adaptive threshold.
+        """Each leaf's sum of clipped gradients, and the counts of a `Tally`.
 
-        `gradients` may leave out whole groups.
+        `gradients` may leave out whole groups. The rows' `losses` then stand in for their norms,
+        in the counts alone.
 
         Guarantee:
             One row changes a group's sums, in each layer, by at most its norm, within 0.1%, and
@@ -131,15 +158,13 @@ class Clipper:
         """
         groups = [group for group in self.groups if group.members[0] in gradients]
         totals: Sums = {}
-        votes = jnp.zeros((), jnp.float32)
+        each = [] if losses is None else [jnp.where(jnp.isfinite(losses), 1.0, jnp.nan)]
         for count in dict.fromkeys(group.layers for group in groups):
             alike = [group for group in groups if group.layers == count]
-            if count is not None:
-                totals |= self._stack({p: gradients[p] for g in alike for p in g.members}, mask)
-                continue
-            more, norms = self._clip(gradients, alike, mask)
+            more, norms = (self._clip if count is None else self._stack)(gradients, alike, mask)
             totals |= more
-            if norms is not None:
-                passes = norms <= jnp.asarray(self.bound, self.dtype)
-                votes = jnp.where(mask, passes.astype(jnp.float32) - 0.5, 0).sum()
-        return totals, votes
+            each.append(norms)
+        norms = functools.reduce(jnp.maximum, each)
+        votes = (norms <= jnp.asarray(self.bound, self.dtype)).astype(jnp.float32) - 0.5
+        rows = jnp.stack([votes, jnp.ones_like(votes), jnp.isnan(norms), norms > _ZERO], axis=1)
+        return totals, jnp.where(mask[:, None], lax.stop_gradient(rows), 0).sum(0)

@@ -25,6 +25,11 @@ def _norm(name: str, value: Any) -> float:
     return result
 
 
+def _limit(name: str, value: object) -> float:
+    """A norm to clip to, or infinity for none."""
+    return math.inf if _checks.is_infinite(value) else _norm(name, value)
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class PerLayer:
     """Clips each parameter, or each group of parameters, to a norm of its own.
@@ -48,7 +53,7 @@ class PerLayer:
 
     def __post_init__(self) -> None:
         def check(path: Any, value: Any) -> float:
-            return _norm(f"PerLayer's clip{keystr(path)}", value)
+            return _limit(f"PerLayer's clip{keystr(path)}", value)
 
         def flag(path: jax.tree_util.KeyPath, value: object) -> bool:
             if not isinstance(value, bool | np.bool_):
@@ -142,7 +147,11 @@ def as_rule(clip: Any) -> Rule:
             "clip must be a number, or a rule such as jdp.PerLayer(tree) or jdp.Automatic(), but "
             f"it is {clip!r}."
         )
-    return _norm("clip", clip)
+    return _limit("clip", clip)
+
+
+def is_unbounded(rule: Rule) -> bool:
+    return math.inf in jax.tree.leaves(rule.clip if isinstance(rule, PerLayer) else rule)
 
 
 def split_noise(rule: Rule, noise_multiplier: float, batch_size: float) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Turns the pieces of a dataset into NumPy arrays that JAX will accept unchanged in meaning."""
 
+import decimal
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
+_SCALARS = (*NUMBERS, decimal.Decimal)
 
 
 def is_tensor(value: Any) -> bool:
@@ -17,11 +19,6 @@ def is_tensor(value: Any) -> bool:
 
 def as_array(value: Any, name: str) -> np.ndarray:
     """`value` as a numeric array. A NumPy array, memory-mapped or not, is never copied."""
-    if hasattr(value, "iloc"):
-        if value.ndim == 1:
-            return as_array(value.to_numpy(), name)
-        # Column by column, since pandas turns a mixture of booleans and numbers into objects.
-        return np.column_stack([as_array(v, f"{name}[{key!r}]") for key, v in value.items()])
     if is_tensor(value):
         value = value.detach().cpu()
         if str(value.dtype) == "torch.bfloat16":
@@ -34,13 +31,40 @@ def as_array(value: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} is ragged. Pad or crop its rows to one length.") from error
     except TypeError as error:
         raise TypeError(f"{name} cannot be read as a NumPy array: {error}") from error
+    if array.dtype == object and array.size and all(isinstance(x, _SCALARS) for x in array.flat):
+        plain = [float(x) if isinstance(x, decimal.Decimal) else x for x in array.flat]
+        array = np.array(plain).reshape(array.shape)
     if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype.type, jnp.floating):
-        held = type(array.flat[0]).__name__ if array.size else array.dtype
         raise TypeError(
-            f"{name} holds {held} values (dtype {array.dtype}), but JAX needs arrays of numbers. "
-            "Encode it as numbers of one shape, or leave it out."
+            f"{name} holds {_offence(array)}, but JAX needs arrays of numbers. Encode it as "
+            "numbers of one shape, fill in what is missing, or leave it out."
         )
     return array
+
+
+def _reads_as_number(value: object) -> bool:
+    try:
+        float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _offence(array: np.ndarray) -> str:
+    """Describes the value that most likely keeps an array from being numeric."""
+    odd = [(i, x) for i, x in enumerate(array.flat) if not isinstance(x, _SCALARS)]
+    if not odd:
+        return f"values of dtype {array.dtype}"
+    unreadable = [(i, x) for i, x in odd if not _reads_as_number(x)]
+    index, value = (unreadable or odd)[0]
+    row = f" in row {np.unravel_index(index, array.shape)[0]}" if array.ndim else ""
+    if value is None or type(value).__name__ == "NAType":
+        return f"a missing value ({value}){row}"
+    kind = type(value).__name__.removesuffix("_")
+    # A few marks among numbers are shown. Other text may be private, and errors get logged.
+    if kind == "str" and 0 < len(unreadable) < array.size and len(value) <= 4:
+        return f"str values, such as {str(value)!r}{row}"
+    return f"{kind} values (dtype {array.dtype}), as{row}" if row else f"{kind} values"
 
 
 def check_range(array: np.ndarray, name: str) -> None:

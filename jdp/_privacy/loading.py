@@ -1,6 +1,8 @@
 """Turns sampled positions into padded batches, on the host or across devices."""
 
+import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,25 +11,29 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jdp import _slips
 from jdp._factored.batch import Batch, Origin
+from jdp._privacy.ledger import Loan
 from jdp._privacy.sources import Source
 
 
 class Batches(Iterator[Batch]):
     """The batches of the steps that remain. Its length is their number."""
 
-    def __init__(self, load: Callable[[int], Batch], first: int, last: int):
-        self._load, self._next, self._last = load, first, last
+    def __init__(self, load: Callable[[int], Batch], loan: Loan):
+        self._load, self._loan = load, loan
+        weakref.finalize(self, loan.close)
 
     def __len__(self) -> int:
-        return self._last - self._next
+        return len(self._loan.steps) - self._loan.given
 
     def __next__(self) -> Batch:
-        if self._next >= self._last:
+        if not len(self):
+            self._loan.close()
             raise StopIteration
-        batch = self._load(self._next)
-        self._next += 1
-        return batch
+        batch = self._load(self._loan.steps[self._loan.given])
+        assert batch._origin is not None
+        return batch.replace(_origin=dataclasses.replace(batch._origin, on_use=self._loan.give()))
 
 
 def row_multiple(sharding: NamedSharding | None, multiple_of: int | None) -> int:
@@ -52,6 +58,28 @@ def check_agreement(description: str, words: np.ndarray) -> None:
         raise ValueError(
             f"Processes {others} have a different plan, secret, step or length of data from "
             f"process {jax.process_index()}, which has {description}. Give them all the same."
+        )
+
+
+def check_source(source: Source) -> None:
+    """Flags records that differ from one reading to the next, or from one process to the next."""
+    is_steady = source.is_steady()
+    if not is_steady:
+        _slips.flag(
+            "The data's records are random: they differ between readings, or reading them draws "
+            "from a global generator. With one stream for all records, whether one is sampled "
+            "shifts the others' draws, and the clipping bound no longer holds. Return the same "
+            "record every time, and augment in the loss, with its key (loss_takes_key=True)."
+        )
+    if jax.process_count() == 1:
+        return
+    own = np.frombuffer(source.records.glimpse()[:8] if is_steady else bytes(8), np.uint32)
+    everyone = np.asarray(multihost_utils.process_allgather(own))
+    if len(np.unique(everyone[everyone.any(axis=1)], axis=0)) > 1:
+        _slips.flag(
+            "The processes hold different records. If each was given its own shard, the sampling "
+            "is not what ε assumes, and most records are never read. Pass the whole dataset, in "
+            "one order, in every process: each reads only its own rows of a batch."
         )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-import warnings
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -10,12 +10,14 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
-from jdp import _checks
+from jdp import _checks, _slips
 from jdp._factored.batch import Batch
 from jdp._privacy import (
     accountant,
+    branches,
     clipping,
     loading,
+    notes,
     sampling,
     sources,
     stamps,
@@ -24,8 +26,17 @@ from jdp._privacy import (
     transform,
 )
 from jdp._privacy.adam import CorrectedAdamState
+from jdp._privacy.ledger import Ledger, Uncounted
 from jdp._privacy.report import Report, round_up
-from jdp._privacy.state import RULES, PrivatizeState, fingerprint_words, on_host, parts
+from jdp._privacy.state import (
+    RULE_BITS,
+    RULES,
+    Note,
+    PrivatizeState,
+    fingerprint_words,
+    on_host,
+    parts,
+)
 
 _CLIPPING = {
     float: "clipping to norm {:.4g}",
@@ -33,6 +44,17 @@ _CLIPPING = {
     clipping.Automatic: "automatic clipping to norm {:.4g}",
     clipping.Adaptive: "adaptive clipping, now to norm {:.4g}, with its count paid from ε",
 }
+
+_UNCOUNTED = (
+    "The plan gave out {steps} batches that this state does not count, so if they were trained on, "
+    "ε is too low. Keep the state that each step returns, call plan.batches once for all epochs, "
+    "and put whatever resets the optimizer, such as optax.lookahead, after privatize."
+)
+_LOST = (
+    "A callback read parameters from up to {steps} steps that were then lost in a crash and taken "
+    "again with new noise. ε does not cover what it saw of them: discard what it made from them, "
+    "or count them too."
+)
 
 
 def _one_of(**pair: Any) -> None:
@@ -43,8 +65,24 @@ def _one_of(**pair: Any) -> None:
         raise ValueError(f"Give exactly one of {' and '.join(pair)}, but got {given}.{fix}")
 
 
+class _Ledgered:
+    """Gives an immutable object a ledger, which is no part of its value, copies or pickles."""
+
+    __slots__ = ("_kept",)
+    _kept: Ledger
+
+    @property
+    def _ledger(self) -> Ledger:
+        if not hasattr(self, "_kept"):
+            object.__setattr__(self, "_kept", Ledger())
+        return self._kept
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self)
+
+
 @dataclasses.dataclass(frozen=True, init=False)
-class Plan:
+class Plan(_Ledgered):
     """A privacy budget, and the sampler and noise that keep to it.
 
     Args:
@@ -60,6 +98,8 @@ class Plan:
             with the least expected error.
         max_bands: The most that "auto" may pick, which caps that memory.
         unit: "example", or "user" for data grouped by `jdp.by_user`.
+        exact_size: False if `dataset_size` is a rounded or noisy figure, so that the true number
+            stays unpublished. Each record is sampled at the rate `batch_size / dataset_size`.
 
     Attributes:
         epsilon: The ε of the whole plan: at most the target and, below the thousands, within 1%.
@@ -78,6 +118,7 @@ class Plan:
     delta: float
     bands: int
     unit: str
+    exact_size: bool = True
 
     def __init__(
         self,
@@ -92,6 +133,7 @@ class Plan:
         bands: int | Literal["auto"] = 1,
         max_bands: int = 32,
         unit: Literal["example", "user"] = "example",
+        exact_size: bool = True,
     ):
         size = _checks.integer("dataset_size", dataset_size)
         batch = _checks.integer("batch_size", batch_size)
@@ -101,6 +143,8 @@ class Plan:
             raise ValueError(f"batch_size must be at most dataset_size ({size}), not {batch}.")
         if unit not in ("example", "user"):
             raise ValueError(f"unit must be 'example' or 'user', but it is {unit!r}.")
+        if not isinstance(exact_size, bool):
+            raise TypeError(f"exact_size must be True or False, but it is {exact_size!r}.")
         _one_of(epochs=epochs, steps=steps)
         _one_of(epsilon=epsilon, noise_multiplier=noise_multiplier)
         if epochs is not None:
@@ -126,8 +170,9 @@ class Plan:
         multiplier = _checks.number("noise_multiplier", noise_multiplier, allow_zero=True)
         vars(self).update(shape, noise_multiplier=multiplier, delta=delta, bands=bands, unit=unit)
         vars(self).update(epsilon=self._bound(steps).epsilon)
-        for warning in self._warnings():
-            warnings.warn(warning, stacklevel=2)
+        if not exact_size:
+            vars(self).update(exact_size=False)
+        _slips.flag(*self._warnings())
 
     def _event(self, steps: int) -> accountant.Event:
         return strategy.event(
@@ -155,7 +200,7 @@ class Plan:
         return (
             f"dataset_size={self.dataset_size}, batch_size={self.batch_size}, steps={self.steps}, "
             f"noise_multiplier={self.noise_multiplier!r}, bands={self.bands}, unit={self.unit}"
-        )
+        ) + ("" if self.exact_size else ", exact_size=False")
 
     def _read(self, state: Any) -> PrivatizeState:
         """The state of a run under this plan in which nothing was refused."""
@@ -171,8 +216,9 @@ class Plan:
             raise RuntimeError(
                 f"The plan refused {found.refused} batches, and released nothing for them. They "
                 "were replayed, out of order, cut, joined, from another run, or past the last "
-                "step. Use each batch of plan.batches(data, state) once, whole and in order. The "
-                f"{found.steps} steps that it accepted spent "
+                "step, or the state was reset, as by optax.lookahead(reset_state=True). Use each "
+                "batch of plan.batches(data, state) once, whole and in order. The "
+                f"{found.steps} steps that this state counts spent "
                 f"ε = {round_up(self._bound(int(found.steps)).epsilon)}."
             )
         return found
@@ -185,9 +231,8 @@ class Plan:
         A batch from elsewhere raises when the step is traced. One that is replayed, out of order
         or past the last step gives an update of zeros, after which `spent` and `report` raise.
         """
-        terms = transform.Terms(
-            self._fingerprint, self.steps, strategy.coefficients(self.steps, self.bands)
-        )
+        coefficients = strategy.coefficients(self.steps, self.bands)
+        terms = transform.Terms(self._fingerprint, self.steps, coefficients, self._ledger)
         return transform.transformation(
             clip, self.noise_multiplier, self.batch_size, secret, axis_name, terms
         )
@@ -210,8 +255,23 @@ class Plan:
             multiple_of: Pads the number of rows to a multiple of this. The default divides
                 evenly over all devices.
         """
-        found = on_host(state)
         source = sources.as_source(data, self.dataset_size)
+        load = self._loader(source, state, sharding, multiple_of)
+        found = on_host(state)
+        if (uncounted := self._uncounted(found, is_final=False)).steps:
+            _slips.flag(_UNCOUNTED.format(steps=uncounted.steps))
+        remaining = range(int(found.steps), self.steps)
+        return loading.Batches(load, self._ledger.lend(streams.run_name(found.key), remaining))
+
+    def _loader(
+        self,
+        source: sources.Source,
+        state: Any,
+        sharding: NamedSharding | None,
+        multiple_of: int | None,
+    ) -> Callable[[int], Batch]:
+        """Checks the data and the state, and returns a function from a step to its batch."""
+        found = on_host(state)
         if multiple_of is not None:
             multiple_of = _checks.integer("multiple_of", multiple_of)
         multiple = loading.row_multiple(sharding, multiple_of)
@@ -225,15 +285,21 @@ class Plan:
                 f"This state has taken all {self.steps} steps of the plan, so its budget is spent. "
                 "One call of plan.batches covers every epoch: do not call it again for each."
             )
+        loading.check_source(source)
         nonce = np.zeros(2, np.uint32) if found.fixed_secret else streams.agreed(2)
+        rate = self._event(1).sampling_rate
 
         def load(step: int) -> Batch:
-            ids = sampling.sample(key, step, nonce, self.dataset_size, self.batch_size, self.bands)
-            rows = sampling.padded_size(len(ids), self.dataset_size, self.batch_size, multiple)
+            ids = sampling.sample(key, step, nonce, len(source), rate, self.bands)
+            rows = sampling.padded_size(len(ids), *self._sizes(source), multiple)
             origin = stamps.mark(key, step, nonce, ids, rows, self._fingerprint)
             return loading.load(source, ids, origin, sharding)
 
-        return loading.Batches(load, first, self.steps)
+        return load
+
+    def _sizes(self, source: sources.Source) -> tuple[int, float]:
+        """The number of records, and the number expected in a batch."""
+        return len(source), self.batch_size * len(source) / self.dataset_size
 
     def _check_data(self, source: sources.Source) -> None:
         if source.unit != self.unit:
@@ -241,15 +307,33 @@ class Plan:
                 "A plan with unit='user' goes with data from jdp.by_user, and only with that. This "
                 f"plan has unit={self.unit!r}, and data is {'not ' * (self.unit == 'user')}grouped."
             )
-        if len(source) != self.dataset_size:
+        is_near = not self.exact_size and 0.5 <= len(source) / self.dataset_size <= 2
+        if len(source) != self.dataset_size and not is_near:
             raise ValueError(
                 f"data has {len(source)} {self.unit}s, but the plan has dataset_size="
-                f"{self.dataset_size}. Make a plan for this data."
+                f"{self.dataset_size}. Make a plan for this data. With exact_size=False, "
+                "dataset_size may be a rounded or noisy figure within a factor of two."
             )
 
+    def _uncounted(self, found: PrivatizeState, *, is_final: bool) -> Uncounted:
+        return self._ledger.uncounted(
+            streams.run_name(found.key),
+            int(found.steps),
+            fixed_secret=bool(found.fixed_secret),
+            is_final=is_final,
+        )
+
     def spent(self, state: Any) -> float:
-        """The ε that the run with this optimizer state has spent so far."""
-        return min(self._bound(int(self._read(state).steps)).epsilon, self.epsilon)
+        """The ε that the run with this optimizer state has spent so far.
+
+        It gives a `PrivacyWarning` if the plan gave out batches that the state does not count, or
+        if examples have added nothing because their gradients were not finite.
+        """
+        found = self._read(state)
+        if self._uncounted(found, is_final=True).steps:
+            return self.report(state).epsilon
+        _slips.flag(*notes.for_operator(int(found.rule)).values())
+        return min(self._bound(int(found.steps)).epsilon, self.epsilon)
 
     def noise_std(self, clip: Any, params: Any = None) -> float:
         """The standard deviation of the noise in each entry of an update, for `corrected_adam`.
@@ -265,20 +349,47 @@ class Plan:
         if isinstance(rule, clipping.PerLayer) and params is None:
             raise ValueError("noise_std needs params to find the total bound of PerLayer.")
         bound = clipping.total_bound(clipping.groups_of(rule, 0 if params is None else params))
-        return self.noise_multiplier * bound / self.batch_size
+        return self.noise_multiplier and self.noise_multiplier * bound / self.batch_size
 
     def report(self, state: Any = None) -> Report:
-        """The guarantee of the run with this optimizer state, or without one, of the whole plan."""
-        steps, fixed_secret, mechanisms = self.steps, None, []
+        """The guarantee of the run with this optimizer state, or without one, of the whole plan.
+
+        It warns as `spent` does.
+        """
+        if state is None:
+            return self._report(self.steps, [])
+        report = self._run_report(state)
+        _slips.flag(*report.warnings[len(self._warnings()) :])
+        _slips.flag(*notes.for_operator(int(on_host(state).rule)).values())
+        return report
+
+    def _run_report(self, state: Any) -> Report:
+        found = self._read(state)
+        run, bound = streams.run_name(found.key), float(found.bound)
+        clips = _CLIPPING[RULES[int(found.rule) & RULE_BITS]].format(bound)
+        mechanisms = [clips if math.isfinite(bound) else "no clipping"]
+        if found.views > 1:
+            mechanisms.append(f"augmentation multiplicity {found.views}")
+        if parts(state, CorrectedAdamState):
+            mechanisms.append("Adam corrected for the noise")
+        given, lost = self._uncounted(found, is_final=True), self._ledger.lost(run)
+        report = dataclasses.replace(
+            self._report(int(found.steps), mechanisms),
+            run=run,
+            fixed_secret=bool(found.fixed_secret),
+            uncounted_steps=given.steps + lost.steps,
+            forks=given.forks + lost.forks,
+        )
+        slips = [notes.SIDE_INPUT] if int(found.rule) & Note.SIDE_INPUT else []
+        if report.uncounted_steps:
+            whole = accountant.bound(list(branches.events([report])), self.delta).epsilon
+            cost = f" With them, ε is at most {round_up(whole)}, as jdp.accounting.compose gives."
+            causes = ((_UNCOUNTED, given.steps), (_LOST, lost.steps))
+            slips += [text.format(steps=steps) + cost for text, steps in causes if steps]
+        return dataclasses.replace(report, warnings=(*report.warnings, *slips))
+
+    def _report(self, steps: int, mechanisms: list[str]) -> Report:
         sampler = f"Poisson at rate {self._event(1).sampling_rate:.4g}"
-        if state is not None:
-            found = self._read(state)
-            steps, fixed_secret = int(found.steps), bool(found.fixed_secret)
-            mechanisms.append(_CLIPPING[RULES[int(found.rule)]].format(float(found.bound)))
-            if found.views > 1:
-                mechanisms.append(f"augmentation multiplicity {found.views}")
-            if parts(state, CorrectedAdamState):
-                mechanisms.append("Adam corrected for the noise")
         if self.unit == "user":
             mechanisms.append("each user's records averaged before clipping")
         if self.bands > 1:
@@ -299,7 +410,8 @@ class Plan:
             noise_multiplier=self.noise_multiplier,
             bands=self.bands,
             advantage=accountant.advantage([self._event(steps)]),
-            fixed_secret=fixed_secret,
+            fixed_secret=None,
             mechanisms=tuple(mechanisms),
             warnings=self._warnings(),
+            exact_size=self.exact_size,
         )

@@ -53,6 +53,14 @@ class Report:
     mechanisms: tuple[str, ...]
     warnings: tuple[str, ...]
     not_covered: tuple[str, ...] = _NOT_COVERED
+    run: str | None = dataclasses.field(default=None, compare=False)
+    """A hash of the run's secret, which branches of one run share. None if it is not known."""
+    uncounted_steps: int = 0
+    """Steps that may have been released, and that `steps` and `epsilon` leave out."""
+    forks: int = 0
+    """The number of separate stretches that those steps lie in."""
+    exact_size: bool = True
+    """Whether `dataset_size` is the true number of records."""
 
     def to_json(self) -> str:
         """The fields as strict JSON, in which an infinite ε is the string "inf"."""
@@ -73,7 +81,9 @@ class Report:
     def _title(self) -> str:
         verdict = "Not private" if math.isinf(self.epsilon) else "Differentially private"
         planned = " as planned" if self.fixed_secret is None else ""
-        return f"{verdict}{planned}: ε = {round_up(self.epsilon)} at δ = {round_up(self.delta)}"
+        caveat = ", but see the warnings" if self.warnings else ""
+        figures = f"ε = {round_up(self.epsilon)} at δ = {round_up(self.delta)}"
+        return f"{verdict}{planned}: {figures}{caveat}"
 
     def _rows(self) -> list[tuple[str, str]]:
         secret = {
@@ -82,12 +92,21 @@ class Report:
             True: "fixed by the caller: whoever knows it can remove the noise",
         }
         risk = (
-            f"Guessing whether a given {self.unit} was in the data, at even odds, an attacker is "
-            f"right at most {round_up(50 + 50 * self.advantage)}% of the time (a "
+            f"Guessing at even odds whether a given {self.unit}'s data was trained on, an attacker "
+            f"is right at most {round_up(50 + 50 * self.advantage)}% of the time (a "
             f"membership-inference advantage of at most {round_up(self.advantage)})."
         )
+        if self.exact_size:
+            size = f"{self.dataset_size:,} (the exact number, which is published)"
+            risk += (
+                " The exact dataset size is not protected: someone who knows all the other "
+                f"{self.unit}s can tell from it that there is one more. Against them, the bound is "
+                f"for telling the {self.unit} from a blank one that adds nothing."
+            )
+        else:
+            size = f"about {self.dataset_size:,} (a public figure, not the exact number)"
         return [
-            ("Unit", f"one {self.unit}, of {self.dataset_size:,} (a number treated as public)"),
+            ("Unit", f"one {self.unit}, of {size}"),
             ("Adjacency", self.adjacency),
             ("Sampler", f"{self.sampler}, {self.batch_size:,} {self.unit}s a step on average"),
             ("Steps", f"{self.steps:,} of {self.planned_steps:,}"),
@@ -96,6 +115,7 @@ class Report:
             ("Accountant", self.accountant),
             ("Risk", risk),
             ("Secret", secret[self.fixed_secret]),
+            *([("Run", self.run)] if self.run else []),
             ("Not covered", "; ".join(self.not_covered)),
             *(("Warning", warning) for warning in self.warnings),
         ]

@@ -9,17 +9,17 @@ from jdp._privacy.streams import Stream, derive, threefry
 
 
 def sample(
-    key: np.ndarray, step: int, nonce: Any, dataset_size: int, batch_size: int, bands: int
+    key: np.ndarray, step: int, nonce: Any, records: int, rate: float, bands: int
 ) -> np.ndarray:
     """The sorted positions of one step's records, in time proportional to their number.
 
     A binomial count and then a uniform subset of that size is the same as a coin for each record.
-    With b bands the coin has b times the rate, and only the records of group `step mod b` are
-    kept. A record's group depends on the secret alone, so it survives a resume.
+    With b bands, only the records of group `step mod b` are kept.
+    A record's group depends on the secret alone, so it survives a resume.
     """
     generator = np.random.Generator(np.random.PCG64DXSM(derive(key, Stream.SAMPLING, step, nonce)))
-    count = generator.binomial(dataset_size, bands * batch_size / dataset_size)
-    ids = np.sort(generator.choice(dataset_size, count, replace=False, shuffle=False))
+    count = generator.binomial(records, rate)
+    ids = np.sort(generator.choice(records, count, replace=False, shuffle=False))
     return ids if bands == 1 else ids[groups(key, ids, bands) == step % bands]
 
 
@@ -31,7 +31,7 @@ def groups(key: np.ndarray, ids: np.ndarray, bands: int) -> np.ndarray:
     return (first.astype(np.uint64) << np.uint64(32) | second) % np.uint64(bands)
 
 
-def padded_size(count: int, dataset_size: int, batch_size: int, multiple: int) -> int:
+def padded_size(count: int, dataset_size: int, batch_size: float, multiple: int) -> int:
     """The number of rows for a batch of `count` records.
 
     Each shape costs a compilation. The sizes lie 1, 4.5, 9, 18... standard deviations above the

@@ -3,18 +3,22 @@
 import abc
 import hashlib
 import math
+import pickle
+import random
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jdp._privacy import leaves
+from jdp._privacy import frames, leaves
 
 _LARGEST_SCAN = 2**30  # Bytes. Array data up to this size is digested whole.
 _CHUNK = 2**24  # Bytes that are digested at a time.
 _DIGESTED_ROWS = 256
 _PROBED_ROWS = 8
+_PROBED_BYTES = 2**20
 
 
 class Source(abc.ABC):
@@ -34,12 +38,36 @@ class Source(abc.ABC):
     def take(self, positions: np.ndarray) -> Any:
         """The rows at `positions`, as a pytree of NumPy arrays with that leading axis."""
 
+    @property
+    def is_small(self) -> bool:
+        """Whether reading every row is cheap."""
+        return self.holds_arrays and _row_bytes(self) * len(self) <= _LARGEST_SCAN
+
+    @property
+    def records(self) -> "Source":
+        """The records that a loss gets one at a time, which are the rows unless grouped."""
+        return self
+
+    def is_steady(self) -> bool:
+        """Whether a few records come out the same each time, with no draw from a shared stream."""
+        return True
+
+    def probe(self) -> tuple[np.ndarray, Any]:
+        """Some evenly spread positions and their rows: as many as cost next to nothing to read."""
+        row_bytes = max(_row_bytes(self), 1)
+        most = min(_DIGESTED_ROWS, _PROBED_BYTES // row_bytes) if self.holds_arrays else 0
+        positions = _spread(len(self), max(most, _PROBED_ROWS))
+        return positions, self.take(positions)
+
+    def glimpse(self) -> bytes:
+        """A hash of the rows that `probe` reads."""
+        rows = jax.tree.leaves(self.probe()[1])
+        return hashlib.sha256(b"".join(_as_jax_sees(leaf).tobytes() for leaf in rows)).digest()
+
     def digest(self) -> str | None:
         """A hash of the values, or None if they differ from one reading to the next."""
-        row_bytes = sum(math.prod(x.shape[1:]) * x.itemsize for x in jax.tree.leaves(_empty(self)))
-        whole = self.holds_arrays and row_bytes * len(self) <= _LARGEST_SCAN
-        count = len(self) if whole else _DIGESTED_ROWS
-        chunk = max(_CHUNK // max(row_bytes, 8), 1)
+        count = len(self) if self.is_small else _DIGESTED_ROWS
+        chunk = max(_CHUNK // max(_row_bytes(self), 8), 1)
         first = _digest(self, count, chunk)
         return first if self.holds_arrays or first == _digest(self, count, chunk) else None
 
@@ -48,9 +76,9 @@ def as_source(data: Any, size: int | None = None) -> Source:
     """Wraps `data` for reading by position.
 
     Args:
-        data: An array (NumPy, memory-mapped, JAX, PyTorch or pandas), an object with `__len__` and
-            `__getitem__` that returns one record, a list of records, or a pytree of any of these,
-            whose leaves are columns of one length. A `Source` is returned as it is.
+        data: An array (NumPy, memory-mapped, JAX, PyTorch), a data frame, an object with `__len__`
+            and `__getitem__` that returns one record, a list of records, or a pytree of any of
+            these, whose leaves are columns of one length. A `Source` is returned as it is.
         size: The expected number of rows. It only decides whether a list holds records or
             columns: the caller checks the length.
     """
@@ -80,7 +108,8 @@ class _Array(Source):
     holds_arrays = True
 
     def __init__(self, value: Any, name: str):
-        self._array, self._name = leaves.as_array(value, name), name
+        read = frames.as_array if frames.is_frame(value) else leaves.as_array
+        self._array, self._name = read(value, name), name
         if self._array.ndim == 0:
             raise ValueError(
                 f"{name} is a scalar, but each leaf of the data needs one row for each example. "
@@ -108,6 +137,9 @@ class _Columns(Source):
     def __len__(self) -> int:
         return self._length
 
+    def is_steady(self) -> bool:
+        return all(column is None or column.is_steady() for column in self._columns)
+
     def take(self, positions: np.ndarray) -> Any:
         return self._structure.unflatten(
             [None if column is None else column.take(positions) for column in self._columns]
@@ -125,6 +157,15 @@ class _Indexed(Source):
 
     def __len__(self) -> int:
         return self._length
+
+    def probe(self) -> tuple[np.ndarray, Any]:
+        return _spread(self._length, _PROBED_ROWS), self._probe
+
+    def is_steady(self) -> bool:
+        before = _global_streams()
+        again = self.take(self.probe()[0])
+        pairs = zip(jax.tree.leaves(again), jax.tree.leaves(self._probe), strict=True)
+        return all(a.tobytes() == b.tobytes() for a, b in pairs) and _global_streams() == before
 
     def take(self, positions: np.ndarray) -> Any:
         if not len(positions):
@@ -172,7 +213,7 @@ def _wrap(data: Any, name: str, size: int | None) -> Source | None:
 
 def _wrap_leaf(data: Any, name: str) -> Source:
     arrays = (np.ndarray, jax.Array, str, bytes, *leaves.NUMBERS)
-    if isinstance(data, arrays) or leaves.is_tensor(data) or hasattr(data, "iloc"):
+    if isinstance(data, arrays) or leaves.is_tensor(data) or frames.is_frame(data):
         return _Array(data, name)
     kind = type(data)
     if hasattr(kind, "toarray"):
@@ -229,7 +270,13 @@ def _stack(dataset: Any, positions: Iterable[int], name: str, like: Any = None) 
     rows = []
     for position in map(int, positions):
         where = f"{name}[{position}]"
-        record = leaves.as_record(dataset[position], where)
+        try:
+            record = leaves.as_record(dataset[position], where)
+        except StopIteration as error:  # It would pass for the end of the batches.
+            raise RuntimeError(
+                f"Reading {where} raised StopIteration, as if an iterator inside the dataset had "
+                "run out. Every record must be readable by its position, any number of times."
+            ) from error
         row, found = jax.tree.flatten(record)
         if not row:
             raise ValueError(f"{where} holds no arrays: it is {record!r}. Remove such records.")
@@ -273,6 +320,22 @@ def _empty(source: Source) -> Any:
     return source.take(np.zeros(0, np.intp))
 
 
+def _row_bytes(source: Source) -> int:
+    return sum(math.prod(x.shape[1:]) * x.itemsize for x in jax.tree.leaves(_empty(source)))
+
+
+def _as_jax_sees(array: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _global_streams() -> bytes:
+    """The state of the generators that datasets draw from when they are given none."""
+    torch = sys.modules.get("torch")
+    own = torch.get_rng_state().numpy() if torch else None
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), own))
+
+
 def _spread(length: int, count: int) -> np.ndarray:
     """Up to `count` evenly spaced positions, from the first to the last."""
     if length <= count:
@@ -287,6 +350,5 @@ def _digest(source: Source, count: int, chunk: int) -> str:
     for start in range(0, len(positions), chunk):
         rows = jax.tree.leaves(source.take(positions[start : start + chunk]))
         for state, leaf in zip(hashes, rows, strict=True):
-            with np.errstate(over="ignore"):
-                state.update(leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)).tobytes())
+            state.update(_as_jax_sees(leaf).tobytes())
     return hashlib.sha256(b"".join(state.digest() for state in hashes)).hexdigest()

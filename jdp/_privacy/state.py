@@ -3,6 +3,7 @@
 Users store it, by its field names and, with pickle, by this module's path. Neither may change.
 """
 
+import enum
 import hashlib
 from typing import Any, NamedTuple
 
@@ -12,6 +13,25 @@ import numpy as np
 from jdp._privacy.clipping import Adaptive, Automatic, PerLayer
 
 RULES = (float, PerLayer, Automatic, Adaptive)
+
+
+class Note(enum.IntFlag):
+    """What has happened at any step of a run. These share a word with the rule's number."""
+
+    SIDE_INPUT = 1 << 16
+    """The optimizer was also given a loss, a gradient or a function."""
+    # The rest come from the records without noise, so they are for the operator alone.
+    DROPPED = 1 << 17
+    """An example's gradient was not finite."""
+    MOSTLY_DROPPED = 1 << 18
+    """That was so for at least half of a batch."""
+    STILL = 1 << 19
+    """An example's gradient was zero."""
+    MOVED = 1 << 20
+    """An example's gradient was not zero."""
+
+
+RULE_BITS = Note.SIDE_INPUT.value - 1
 
 
 class PrivatizeState(NamedTuple):
@@ -29,7 +49,7 @@ class PrivatizeState(NamedTuple):
     """uint32 [2]: the plan's fingerprint, or zeros."""
     fixed_secret: Any
     rule: Any
-    """The place of the clipping rule in `RULES`."""
+    """The place of the clipping rule in `RULES`, plus any `Note`s."""
     views: Any
     strategy: Any
     """With correlated noise, the coefficients. Kept here, they cannot change during a run."""

@@ -129,3 +129,8 @@ def fresh_key(params: Any) -> Any:
     for leaf in traced:
         operand = operand + jnp.any(jax.lax.stop_gradient(leaf) != 0).astype(operand.dtype)
     return io_callback(_key_source(), jax.ShapeDtypeStruct((4,), np.uint32), operand)
+
+
+def run_name(key: np.ndarray) -> str:
+    """A name for the run with this secret, from which the secret cannot be worked out."""
+    return hashlib.sha256(b"jdp run" + key.astype("<u4").tobytes()).hexdigest()[:32]

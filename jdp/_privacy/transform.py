@@ -10,13 +10,14 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jdp import _checks
+from jdp import _checks, _slips
 from jdp._factored import mesh
 from jdp._factored.blocks import working_dtype
 from jdp._factored.nodes import Clipped, shape_of, shared_mask
-from jdp._privacy import clipping, noise, stamps, streams, wiring
-from jdp._privacy.clipped_sum import Clipper
-from jdp._privacy.state import RULES, PrivatizeState, fingerprint_words
+from jdp._privacy import clipping, noise, notes, stamps, streams, wiring
+from jdp._privacy.clipped_sum import Clipper, Tally
+from jdp._privacy.ledger import Ledger
+from jdp._privacy.state import RULE_BITS, RULES, Note, PrivatizeState, fingerprint_words
 
 
 class Terms(NamedTuple):
@@ -25,6 +26,7 @@ class Terms(NamedTuple):
     fingerprint: str
     steps: int
     strategy: np.ndarray
+    ledger: Ledger
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +51,11 @@ class _Mechanism:
             strategy = jnp.asarray(self.plan.strategy, jnp.float32)
             dtype = working_dtype(*(jax.typeof(leaf).dtype for leaf in leaves))
             history = tuple(_empty_history(leaf, len(strategy) - 1, dtype) for leaf in leaves)
+        key = streams.fresh_key(params) if self.key is None else self.key
+        if self.plan is not None and isinstance(key, np.ndarray):
+            self.plan.ledger.begin(streams.run_name(key))
         return PrivatizeState(
-            key=jnp.array(streams.fresh_key(params) if self.key is None else self.key),
+            key=jnp.array(key),
             steps=jnp.zeros((), jnp.int32),
             refused=jnp.zeros((), jnp.int32),
             bound=jnp.array(bound, jnp.float32),
@@ -63,10 +68,15 @@ class _Mechanism:
         )
 
     def update(
-        self, updates: Any, state: PrivatizeState, params: Any = None
+        self, updates: Any, state: PrivatizeState, params: Any = None, **extra: object
     ) -> tuple[Any, PrivatizeState]:
         del params
         nodes, structure = wiring.nodes_of(updates, self.rule)
+        wiring.check_wrappers()
+        wiring.check_history(nodes, state.history)
+        if names := notes.side_inputs(extra):
+            _slips.flag(f"update got {', '.join(f'{n}=' for n in names)}. {notes.SIDE_INPUT}")
+            state = state._replace(rule=state.rule | Note.SIDE_INPUT.value)
         if self.plan is not None:
             wiring.check_origin(nodes, self.plan.fingerprint)
         axes = wiring.summed_axes(nodes, self.axis_name)
@@ -89,7 +99,7 @@ class _Mechanism:
         groups = clipping.groups(self.rule, structure, list(map(shape_of, nodes)))
         bound: Any = state.bound if is_adaptive else clipping.total_bound(groups)
         if isinstance(first, Clipped):
-            sums, votes = [node._total for node in nodes], first._votes
+            sums, counts = [node._total for node in nodes], first._counts
             if is_adaptive:
                 bound = first._bound
             else:
@@ -99,15 +109,16 @@ class _Mechanism:
                 sums = [jnp.where(intact, total, jnp.nan) for total in sums]
         else:
             clip = Clipper(self.rule, groups, working_dtype(*(n._slot.dtype for n in nodes)), bound)
-            totals, votes = clip(dict(enumerate(n._gradient for n in nodes)), shared_mask(nodes))
+            totals, counts = clip(dict(enumerate(n._gradient for n in nodes)), shared_mask(nodes))
             sums = [totals[place] for place in range(len(nodes))]
         if axes:
-            sums = jax.lax.psum(sums, axes)
-            votes = jax.lax.psum(votes, axes) if is_adaptive else votes
+            sums, counts = jax.lax.psum((sums, counts), axes)
             # `pmap(tx.init)` draws a secret for each device, and each would release its own sum.
             is_first = jax.lax.axis_index(axes) == 0
             state = state._replace(key=jax.lax.psum(jnp.where(is_first, state.key, 0), axes))
 
+        tally = Tally.of(counts)
+        votes = tally.votes
         nonce: Any
         accepted, nonce = None, (0, 0)
         if self.plan is not None:
@@ -119,7 +130,7 @@ class _Mechanism:
             steps=state.steps + 1,
             # A plan does not vouch for a run in which plain `privatize` took a step.
             plan=jnp.zeros_like(state.plan) if self.plan is None else state.plan,
-            rule=jnp.full_like(state.rule, RULES.index(type(self.rule))),
+            rule=state.rule & ~RULE_BITS | notes.of_step(tally) | RULES.index(type(self.rule)),
             views=jnp.full_like(state.views, first._slot.views),
         )
         if self.noise_multiplier:
@@ -171,8 +182,13 @@ def transformation(
     secret: Any,
     axis_name: Any,
     plan: Terms | None = None,
-) -> optax.GradientTransformation:
+) -> optax.GradientTransformationExtraArgs:
     rule = clipping.as_rule(clip)
+    if noise_multiplier and clipping.is_unbounded(rule):
+        raise ValueError(
+            f"clip is {clip!r}, so the noise would be infinite. An infinite clip goes only with "
+            "noise_multiplier=0, to compare with ordinary training."
+        )
     if isinstance(rule, clipping.Adaptive) and plan is not None and len(plan.strategy) > 1:
         raise ValueError(
             "Adaptive clipping cannot be combined with bands > 1: the analysis of correlated "
@@ -182,7 +198,7 @@ def transformation(
     shares = clipping.split_noise(rule, noise_multiplier, batch_size)
     mechanism = _Mechanism(rule, noise_multiplier, *shares, batch_size, axis_name, plan, key)
     # Plain functions compare by identity, as a static field of a Flax TrainState needs.
-    return optax.GradientTransformation(
+    return optax.GradientTransformationExtraArgs(
         functools.partial(_Mechanism.init, mechanism),
         functools.partial(_Mechanism.update, mechanism),
     )

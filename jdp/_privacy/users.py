@@ -1,16 +1,24 @@
 """Groups rows by user, so that a plan samples, clips and protects whole users."""
 
+import collections
 import hashlib
 import numbers
+import re
+import unicodedata
 import uuid
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jdp import _checks
+from jdp import _checks, _slips
 from jdp._factored.batch import Records
 from jdp._privacy import leaves, sources
+
+_WHOLE_NUMBER = re.compile(r"0*(\d+?)(?:\.0*)?")
+_BLANKS = ("", "nan", "none", "null", "<na>", "n/a")
+_NO_USER = "A row without a user cannot be protected: give it an id, or remove it."
 
 
 class Users(sources.Source):
@@ -41,6 +49,13 @@ class Users(sources.Source):
         distinct, index = np.unique(rows.ravel(), return_inverse=True)
         index = index.reshape(rows.shape)
         return Records(jax.tree.map(lambda leaf: leaf[index], self._records.take(distinct)), mask)
+
+    @property
+    def records(self) -> sources.Source:
+        return self._records
+
+    def is_steady(self) -> bool:
+        return self._records.is_steady()
 
     def digest(self) -> str | None:
         """A hash of the grouping, the cap and, if they can be read repeatably, the records."""
@@ -82,6 +97,8 @@ def by_user(data: Any, user_ids: Any, *, max_records: int) -> Users:
 
 def _owners(user_ids: Any) -> np.ndarray:
     """Numbers the users from zero, in order of first appearance."""
+    if np.ma.is_masked(user_ids):
+        raise ValueError(f"user_ids[{np.ma.getmaskarray(user_ids).argmax()}] is masked. {_NO_USER}")
     if leaves.is_tensor(user_ids):
         user_ids = leaves.as_array(user_ids, "user_ids")
     # Left to choose a dtype for a list, NumPy would turn a NaN among strings into "nan".
@@ -90,6 +107,8 @@ def _owners(user_ids: Any) -> np.ndarray:
         raise ValueError(f"user_ids must have one id for each row, but its shape is {ids.shape}.")
     if ids.dtype.kind in "iuUS":
         _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
+        if ids.dtype.kind in "US":
+            _flag_lookalikes(dict(zip(ids[first].tolist(), first.tolist(), strict=True)))
         return np.argsort(np.argsort(first))[inverse]
 
     values = ids.tolist()
@@ -98,16 +117,45 @@ def _owners(user_ids: Any) -> np.ndarray:
         kind = _kind(value)
         if kind is None:
             raise ValueError(
-                f"user_ids[{row}] is {value!r}, but each id must be an integer or a string. A row "
-                "without a user cannot be protected: give it an id, or remove it."
+                f"user_ids[{row}] is {value!r}, but each id must be an integer or a string. "
+                f"{_NO_USER}"
             )
         if kind is not first_kind:
             raise TypeError(
                 f"user_ids mixes types, as in {values[0]!r} and {value!r}, so one user might be "
                 "counted as two. Convert the ids to one type."
             )
+    if first_kind in (str, bytes):
+        _flag_lookalikes({value: row for row, value in reversed(list(enumerate(values)))})
     seen: dict[Any, int] = {}
     return np.array([seen.setdefault(value, len(seen)) for value in values])
+
+
+def _plain_form(name: str | bytes) -> str:
+    """An id without what typing, spreadsheets and encodings change."""
+    text = name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text)
+        text = "".join(c for c in text if unicodedata.category(c) != "Cf")  # Invisible marks.
+    text = " ".join(text.casefold().split())
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
+
+
+def _flag_lookalikes(rows: Mapping[str | bytes, int]) -> None:
+    """Flags ids that may be one person's. It names rows, since ids are private."""
+    forms: dict[str, list[int]] = collections.defaultdict(list)
+    for name, row in rows.items():
+        forms[_plain_form(name)].append(row)
+    if alike := [sorted(group)[:2] for group in forms.values() if len(group) > 1]:
+        first, second = min(alike)
+        _slips.flag(
+            f"user_ids[{first}] and user_ids[{second}] differ only in letter case, white space, "
+            f"Unicode form or the way a number is written, as do {len(alike) - 1} more groups of "
+            "ids. They count as separate users, so a person with two of them is not protected at "
+            "ε. Normalise the ids or, if they are different people, pass integers."
+        )
+    if blank := [row for form in _BLANKS for row in forms.get(form, ())]:
+        _slips.flag(f"user_ids[{min(blank)}] looks like a missing value, not an id. {_NO_USER}")
 
 
 def _kind(value: Any) -> type | None:

@@ -1,13 +1,19 @@
 """Checks, made while tracing, that `privatize` is wired as its guarantee needs."""
 
+import traceback
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import optax
 
 from jdp._factored import mesh
-from jdp._factored.nodes import Clipped, PerExample, flatten, is_node
+from jdp._factored.nodes import Clipped, PerExample, flatten, is_node, shape_of
 from jdp._privacy.clipping import Rule
+
+# These choose between an update and its raw input, which JAX would refuse only at great length.
+_CHOOSERS = ("apply_if_finite", "conditionally_mask", "conditionally_transform")
 
 
 def nodes_of(updates: Any, rule: Rule) -> tuple[list[Any], Any]:
@@ -36,6 +42,37 @@ def nodes_of(updates: Any, rule: Rule) -> tuple[list[Any], Any]:
                 f"noise to clip={rule!r}. Pass the same clip to both."
             )
     return nodes, structure
+
+
+def check_wrappers() -> None:
+    """Refuses to run inside an optax wrapper that may skip the update."""
+    for frame, _ in traceback.walk_stack(None):
+        name = frame.f_code.co_qualname.partition(".")[0]
+        if name in _CHOOSERS and frame.f_globals["__name__"].startswith("optax."):
+            raise TypeError(
+                f"optax.{name} must go after privatize, not around it: write "
+                f"optax.chain(privatize, optax.{name}(optimizer, ...)). Skipping a step for its "
+                "raw gradients would reveal them, and privatize drops non-finite ones by itself."
+            )
+
+
+def check_history(
+    nodes: Sequence[PerExample | Clipped], history: Sequence[jax.Array] | None
+) -> None:
+    """Refuses other parameters than those whose past noise the state holds."""
+    if history is None:
+        return
+    before, now = [past.shape[1:] for past in history], list(map(shape_of, nodes))
+    if before != now:
+        added, removed = (
+            list((Counter(a) - Counter(b)).elements()) for a, b in ((now, before), (before, now))
+        )
+        raise ValueError(
+            f"The parameters have changed since init, from {len(before)} leaves to {len(now)} "
+            f"(shapes added: {added}; removed: {removed}). With bands > 1 the state holds each "
+            "one's past noise, so none can be added, removed or reshaped in mid-run. Include them "
+            "all from the start, or train on under a new plan and use jdp.accounting.compose."
+        )
 
 
 def check_origin(nodes: list[Any], plan: str) -> None:

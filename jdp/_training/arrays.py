@@ -1,5 +1,8 @@
 """Writes and reads a tree's arrays through orbax, by name, whatever devices they lie on."""
 
+import contextlib
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +27,45 @@ def _plain(leaf: jax.Array) -> jax.Array:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[ocp.Checkpointer, Path]]:
+    """A checkpointer, and a plain name for `path`: orbax reads brackets in one as a pattern."""
+    with tempfile.TemporaryDirectory() as folder, jax.set_mesh(None):
+        (link := Path(folder, path.parent.name)).symlink_to(path.parent)
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            yield checkpointer, link / path.name
+
+
 def write(path: Path, tree: Any) -> None:
+    """Writes the arrays, and checks that each can be opened again."""
     named, entries = _stored(tree)
     arrays = {entry: _plain(named[name]) for name, entry in entries.items()}
-    with jax.set_mesh(None), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-        checkpointer.save(path, args=ocp.args.PyTreeSave(arrays))
+    with _opened(path) as (checkpointer, alias):
+        checkpointer.save(alias, args=ocp.args.PyTreeSave(arrays))
+        found = checkpointer.metadata(alias).item_metadata or {}
+    for name, entry in entries.items():
+        if entry not in found or found[entry].shape != arrays[entry].shape:
+            raise OSError(f"{name} was written to {path}, but cannot be read back from it.")
+
+
+def merge(path: Path) -> None:
+    """Writes the index over all processes' arrays, if it is missing.
+
+    A checkpoint that orbax wrote straight to a path with brackets has none.
+    """
+    if (path / "manifest.ocdbt").exists():
+        return
+    import tensorstore  # Orbax depends on it.
+
+    def store(folder: Path) -> tensorstore.KvStore:
+        base = {"driver": "file", "path": f"{folder}/"}
+        return tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
+
+    with tensorstore.Transaction(atomic=True) as transaction:
+        whole = store(path).with_transaction(transaction)
+        for part in map(store, path.glob("ocdbt.process_*")):
+            for key in part.list().result():
+                whole[key] = part[key]
 
 
 def read(path: Path, like: Any) -> Any:
@@ -40,8 +77,8 @@ def read(path: Path, like: Any) -> Any:
         wanted[entry] = ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape)
         if leaf is named[name]:
             leaf.delete()
-    with jax.set_mesh(None), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-        arrays = checkpointer.restore(path, args=ocp.args.PyTreeRestore(restore_args=wanted))
+    with _opened(path) as (checkpointer, alias):
+        arrays = checkpointer.restore(alias, args=ocp.args.PyTreeRestore(restore_args=wanted))
     for name, entry in entries.items():
         old, new = named[name], arrays[entry]
         is_key = _is_key(old)

@@ -18,9 +18,9 @@ from jdp._privacy.plan import Plan
 from jdp._privacy.report import round_up
 from jdp._privacy.state import PrivatizeState, on_host, parts
 from jdp._privacy.users import by_user
+from jdp._training import power
 
 _STRENGTH = 100  # A canary's norm, over the clip norm.
-_CANARIES = 5000
 _RECORDS = 3  # The most that one user holds.
 
 
@@ -35,42 +35,38 @@ class Audit:
     correct: int
     guesses: int
     canaries: int
+    ceiling: float = math.inf
+    """The bound that this audit would have found for a mechanism with no noise at all."""
+
+    @property
+    def conclusive(self) -> bool:
+        """Whether the audit was able to exceed the claim."""
+        return max(self.ceiling, self.epsilon) > self.claimed
 
     @property
     def passed(self) -> bool:
-        """Whether the claim stands. That is evidence, not proof."""
-        return self.epsilon <= self.claimed
+        """Whether the claim stood a test that could have refuted it. That is not proof."""
+        return self.conclusive and self.epsilon <= self.claimed
 
     def __repr__(self) -> str:
         verdict, relation = ("passed", "within") if self.passed else ("FAILED", "above")
+        advice = ""
+        if not self.conclusive:
+            verdict, relation = "inconclusive", "against"
+            advice = (
+                f" Even with no noise they could show only ε ≥ {_round_down(self.ceiling)}. Audit "
+                "the same mechanism at a smaller ε or δ, or with more canaries and guesses."
+            )
         return (
-            f"Audit {verdict}: ε ≥ {math.floor(1000 * self.epsilon) / 1000:g} with "
+            f"Audit {verdict}: ε ≥ {_round_down(self.epsilon)} with "
             f"{100 * self.confidence:g}% confidence, {relation} the claimed ε = "
             f"{round_up(self.claimed)} at δ = {round_up(self.delta)}. {self.correct:,} of "
-            f"{self.guesses:,} guesses were right, among {self.canaries:,} canaries."
+            f"{self.guesses:,} guesses were right, among {self.canaries:,} canaries.{advice}"
         )
 
 
-def lower_bound(canaries: int, guesses: int, correct: int, delta: float, level: float) -> float:
-    """The largest ε under which this many right guesses have a chance of at most `level`.
-
-    The chance is the paper's Corollary 5.4: a binomial tail, as for randomised response at ε,
-    plus δ times the steepest average slope of that tail.
-    """
-    from scipy import special, stats  # Slow to import.
-
-    def chance(epsilon: float) -> float:
-        tails = stats.binom.sf(
-            correct - 1 - np.arange(correct + 1), guesses, special.expit(epsilon)
-        )
-        slope = np.max((tails[1:] - tails[0]) / np.arange(1, correct + 1), initial=0)
-        return float(tails[0] + 2 * canaries * delta * slope)
-
-    rejected, plausible = 0.0, 64.0
-    while plausible - rejected > 1e-6:
-        middle = (rejected + plausible) / 2
-        rejected, plausible = (middle, plausible) if chance(middle) < level else (rejected, middle)
-    return rejected
+def _round_down(value: float) -> str:
+    return f"{np.floor(1000 * value) / 1000:g}"
 
 
 class _Numbers(sources.Source):
@@ -148,9 +144,10 @@ def audit(
     Args:
         plan: The plan whose ε is the claim. All its steps are run.
         clip: The number or rule, as for `privatize`.
-        canaries: How many to plant. By default 5,000, or `plan.dataset_size` if that is less.
-            With under 1,000, or with δ above about 1 / (10 × canaries), the audit has little power.
-        guesses: How many to name. By default a tenth. Choose it before seeing any result.
+        canaries: How many to plant. By default 5,000, or as many more as it takes to be able to
+            exceed the claim, up to 160,000 and at most `plan.dataset_size`.
+        guesses: How many to name. By default a tenth, or more if the claim needs it. Choose it
+            before seeing any result.
         confidence: The confidence of the lower bound.
         views: Above one, the loss is random and goes through `average_views`.
         secret: Fixes the coins and the batches, and the noise of the default transformation.
@@ -159,7 +156,7 @@ def audit(
 
     Returns:
         A printable result, with the lower bound `epsilon`, the plan's ε as `claimed`, `passed`,
-        and the counts `correct`, `guesses` and `canaries`.
+        `conclusive`, `ceiling`, and the counts `correct`, `guesses` and `canaries`.
 
     Guarantee:
         A mechanism that keeps the plan's (ε, δ) fails with chance at most `1 - confidence`.
@@ -168,13 +165,26 @@ def audit(
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be a jdp.Plan, but it is a {type(plan).__name__}.")
     size = plan.dataset_size
-    count = min(_CANARIES, size) if canaries is None else _checks.integer("canaries", canaries)
-    guesses = max(count // 10, 1) if guesses is None else _checks.integer("guesses", guesses)
+    canaries = None if canaries is None else _checks.integer("canaries", canaries)
+    guesses = None if guesses is None else _checks.integer("guesses", guesses)
     confidence = _checks.probability("confidence", confidence)
-    if count > size:
-        raise ValueError(f"canaries must be at most the plan's dataset_size ({size}), not {count}.")
-    if guesses > count:
-        raise ValueError(f"guesses must be at most canaries ({count}), not {guesses}.")
+    if (canaries or 0) > size:
+        raise ValueError(
+            f"canaries must be at most the plan's dataset_size ({size}), not {canaries}."
+        )
+    if (guesses or 0) > (canaries or size):
+        raise ValueError(f"guesses must be at most canaries ({canaries or size}), not {guesses}.")
+    rate, level = plan._event(1).sampling_rate, 1 - confidence
+    sampled = 1 - (1 - rate) ** (plan.steps / plan.bands)
+    count, guesses = power.choose(
+        canaries,
+        guesses,
+        size=size,
+        sampled=sampled,
+        claim=plan.epsilon,
+        delta=plan.delta,
+        level=level,
+    )
     params, weights = _leaves(clipping.as_rule(clip), count)
 
     def loss(params: Any, number: jax.Array, key: jax.Array) -> Any:
@@ -197,23 +207,26 @@ def audit(
     coins = np.random.default_rng(streams.derive(key, streams.Stream.CANARIES)).random(count) < 0.5
     present = np.append(coins, False)
 
-    scores = np.zeros((2, count))
-    for batch in plan.batches(_data(plan, count), sampler):
+    scores, seen = np.zeros((2, count)), np.zeros(count + 1, bool)
+    for batch in map(plan._loader(_data(plan, count), sampler, None, None), range(plan.steps)):
         examples = batch.examples
         numbers = examples.values[:, 0] if isinstance(examples, Records) else examples
         # Masking removes a unit. A zero gradient would not: it votes on an adaptive threshold.
-        updates, state = step(state, batch.replace(mask=batch.mask & present[numbers]))
+        mask = batch.mask & present[numbers]
+        seen[numbers[mask]] = True
+        updates, state = step(state, batch.replace(mask=mask))
         rows = [
             np.asarray(x, np.float64).reshape(-1, count).sum(0) for x in jax.tree.leaves(updates)
         ]
         scores += _evidence(plan, np.dot(weights, rows))
     if is_planned:
-        plan.spent(state)  # Raises if batches were refused, which would pass for privacy.
+        plan._read(state)  # Raises if batches were refused, which would pass for privacy.
 
     named = np.argsort(-max(scores, key=np.sum), kind="stable")[:guesses]
     correct = int(coins[named].sum())
     return Audit(
-        epsilon=lower_bound(count, guesses, correct, plan.delta, 1 - confidence),
+        epsilon=power.lower_bound(count, guesses, correct, plan.delta, level),
+        ceiling=power.ceiling(count, guesses, int(seen.sum()), plan.delta, level),
         claimed=plan.epsilon,
         delta=plan.delta,
         confidence=confidence,

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jdp._privacy import state as private_state
+from jdp._privacy.ledger import Uncounted
 from jdp._training import arrays, identity, processes
 from jdp._training.storage import Directory
 
@@ -33,6 +34,7 @@ class Checkpoints:
             return list(identity.differences(self._manifest["run"], self._run))
 
         self._refuse(processes.on_first(compare))
+        processes.on_first(lambda: arrays.merge(self._directory.arrays(self.step)))
         params, state = arrays.read(self._directory.arrays(self.step), (params, state))
         saved = private_state.on_host(state)
         if saved.fixed_secret != fresh.fixed_secret:
@@ -57,10 +59,10 @@ class Checkpoints:
         self._begun = step
         if (taken := int(private_state.on_host(state).steps)) != step:
             raise RuntimeError(f"The optimizer state is at step {taken}, not {step}.")
-        processes.on_first(lambda: self._directory.begin(step))
-        arrays.write(self._directory.arrays(step), (params, state))
-        uncounted = self._manifest["uncounted"]
-        processes.on_first(lambda: self._directory.commit(step, self._run, uncounted))
+        with self._directory.naming_a_full_disk(step):
+            processes.on_first(lambda: self._directory.begin(step))
+            arrays.write(self._directory.arrays(step), (params, state))
+            processes.on_first(lambda: self._directory.commit(step, self._run, *self.lost))
         self.step = step
 
     def note_seen(self, step: int) -> None:
@@ -74,14 +76,10 @@ class Checkpoints:
             self._seen = step
 
     @property
-    def warnings(self) -> tuple[str, ...]:
-        if not (count := self._manifest["uncounted"]):
-            return ()
-        return (
-            f"A callback read parameters from up to {count} steps that were then lost in a crash "
-            "and taken again with new noise. ε does not cover what it saw of them: discard what "
-            "it made from them, or account for those steps too.",
-        )
+    def lost(self) -> Uncounted:
+        """The steps that a callback saw and a crash then lost, and the number of such crashes."""
+        steps = self._manifest["uncounted"]
+        return Uncounted(steps, self._manifest.get("crashes", steps))
 
 
 @contextlib.contextmanager

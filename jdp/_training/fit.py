@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -13,11 +12,12 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from jdp import _checks
-from jdp._privacy import sampling, sources
+from jdp import _checks, _slips
+from jdp._privacy import sampling, sources, streams
+from jdp._privacy import state as private_state
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report, round_up
-from jdp._training import arguments, identity, placement, processes, sizing
+from jdp._training import arguments, identity, placement, preflight, processes, settings, sizing
 from jdp._training.loop import Loop
 from jdp._training.microbatches import clipped_grad
 from jdp._training.progress import Bar, Progress
@@ -100,8 +100,8 @@ def fit(
         checkpoint_dir: Saves the run here, and resumes the one that is here already. A finished
             run is returned without another step. Checkpoints hold the secret.
         checkpoint_every: The steps between saves. By default a tenth of the plan, or 1000 if that
-            is fewer. The last step is saved too, and so is the one at which Ctrl-C or an
-            exception stops a run of one process.
+            is fewer. The last step is saved too, and so is the one at which SIGTERM stops the run,
+            or Ctrl-C or an exception stops a run of one process.
         secret: Fixes the sampling, the noise and the model's keys, for experiments. Whoever
             knows it can remove the noise. By default it comes from the operating system.
         callback: Called after each step, in every process, with a `Progress`, which has `.step`,
@@ -129,29 +129,31 @@ def fit(
     save_every = _checks.integer("checkpoint_every", checkpoint_every)
     size = arguments.microbatch_size(microbatch_size)
     privatize = plan.privatize(clip, secret=secret)
-    source = sources.as_source(data, plan.dataset_size)
-    layout = placement.choose(params, mesh, batch_axis)
-    processes.check_same(
-        {
-            "plan": (plan._fingerprint, plan.delta),
-            "clip": clip,
-            "secret": secret,
-            "length of data": len(source),
-            "microbatch_size": microbatch_size,
-            "checkpoint_dir or checkpoint_every": None if checkpoint_dir is None else save_every,
-            "value of params": params,
-        }
-    )
-    plan._check_data(source)
-    multiple = layout.row_multiple(size)
-    room = _room(plan, layout, multiple) if microbatch_size == "auto" else None
+    callback = None if callback is None else settings.as_now(callback)
 
-    params = layout.put(params, "params", copy=True)
-    with layout.context():
-        state = privatize.init(params), arguments.optimizer_state(optimizer, params)
-    state = layout.put(state, "The optimizer state", copy=True)
+    with settings.own(), contextlib.ExitStack() as stack:
+        source = sources.as_source(data, plan.dataset_size)
+        layout = placement.choose(params, mesh, batch_axis)
+        processes.check_same(
+            {
+                "plan": (plan._fingerprint, plan.delta),
+                "clip": clip,
+                "secret": secret,
+                "length of data": len(source),
+                "microbatch_size": microbatch_size,
+                "checkpoint_dir or checkpoint_every": checkpoint_dir is not None and save_every,
+                "value of params": params,
+            }
+        )
+        plan._check_data(source)
+        multiple = layout.row_multiple(size)
+        room = _room(plan, layout, multiple) if microbatch_size == "auto" else None
 
-    with contextlib.ExitStack() as stack:
+        params = layout.put(params, "params", copy=True)
+        with layout.context():
+            state = privatize.init(params), arguments.optimizer_state(optimizer, params)
+        state = layout.put(state, "The optimizer state", copy=True)
+
         saved, bar = None, None
         if checkpoint_dir is not None:
             from jdp._training import checkpoints  # Importing orbax takes a second.
@@ -159,8 +161,12 @@ def fit(
             run = identity.describe(plan, clip, optimizer, params, state, source)
             saved = stack.enter_context(checkpoints.opened(checkpoint_dir, run))
             params, state = saved.resume(params, state)
-            for warning in saved.warnings:
-                warnings.warn(warning, stacklevel=2)
+            plan._ledger.note_lost(streams.run_name(private_state.on_host(state).key), saved.lost)
+            if saved.lost.steps:
+                _slips.flag(*plan._run_report(state).warnings)
+        with layout.context():
+            findings = preflight.check(loss, params, data, source, loss_takes_key)
+        _slips.flag(*findings.public, *findings.private)
         loop = Loop(plan, params, state, saved.step if saved else 0, saved, save_every)
         del params, state  # Or the first copy would live as long as the run.
         if loop.count < plan.steps:
@@ -172,14 +178,11 @@ def fit(
                 takes_key=loss_takes_key,
                 donate_params=callback is None,  # A callback may keep them.
             )
-            batches = plan.batches(
-                source, loop.state, sharding=layout.batch_sharding, multiple_of=multiple
-            )
+            load = plan._loader(source, loop.state, layout.batch_sharding, multiple)
             if progress and jax.process_index() == 0:
                 bar = stack.enter_context(contextlib.closing(Bar(plan, loop.count)))
-            loop.run(step, batches, callback, bar)
+            loop.run(step, load, callback, bar)
 
-    report = plan.report(loop.state)
-    if saved is not None:
-        report = dataclasses.replace(report, warnings=report.warnings + saved.warnings)
+        report = plan._run_report(loop.state)
+    report = dataclasses.replace(report, warnings=(*report.warnings, *findings.public))
     return FitResult(loop.params, report.epsilon, report, loop.state)

@@ -108,7 +108,8 @@ def describe(
     """Everything but the secret, which is compared with the saved state itself."""
     data = sources.fingerprint(source)
     return {
-        "plan": {name: getattr(plan, name) for name in _PLAN},
+        "plan": {name: getattr(plan, name) for name in _PLAN}
+        | ({} if plan.exact_size else {"exact_size": False}),
         "clip": _clip(clipping.as_rule(clip)),
         "parameters": _types(params),
         "optimizer state": _types(state),

@@ -1,31 +1,107 @@
-"""Keeps Ctrl-C from striking between two statements that belong together."""
+"""Lets Ctrl-C and SIGTERM stop a run only where it can be saved."""
 
 import contextlib
+import itertools
 import signal
+import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+import jax
+from jax.experimental import multihost_utils
+
+Handler = Callable[[int, FrameType | None], object]
+
+# JAX's preemption service wants one count for the life of the process, over all calls of `fit`.
+_SYNC_POINTS = itertools.count()
+
+
+class Terminated(SystemExit):
+    """Unwinds a run that got SIGTERM, with the status that a shell gives to that signal."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def _handled(number: int, handler: Handler) -> Iterator[None]:
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+def _is_main() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def _deferred(number: int) -> Iterator[None]:
+    handler = signal.getsignal(number)
+    if not _is_main() or not callable(handler):
+        yield
+        return
+    held: list[FrameType | None] = []
+
+    def hold(_: int, frame: FrameType | None) -> None:
+        if held and number == signal.SIGINT:
+            handler(number, held.pop())
+        else:
+            held.append(frame)
+
+    try:
+        with _handled(number, hold):
+            yield
+    finally:
+        if held:
+            handler(number, held.pop())
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Delivers a Ctrl-C when the block ends. A second one is delivered at once."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    """Delivers either signal when the block ends. A second Ctrl-C is delivered at once."""
+    with _deferred(signal.SIGINT), _deferred(signal.SIGTERM):
         yield
+
+
+@contextlib.contextmanager
+def termination() -> Iterator[Callable[[], bool]]:
+    """Lets a run be saved on SIGTERM. Yields what to ask after each step: whether to save now.
+
+    In one process, SIGTERM raises `Terminated`, and is sent again once that has left the block. A
+    handler of the user's own is still called, and decides whether the run goes on. With several
+    processes, JAX's preemption service catches the signal and names a step for all of them.
+    """
+    if jax.process_count() > 1:
+        is_on = jax.config.values["jax_enable_preemption_service"]
+        yield lambda: is_on and multihost_utils.reached_preemption_sync_point(next(_SYNC_POINTS))
         return
-    held: list[tuple[int, Any]] = []
+    own, received = signal.getsignal(signal.SIGTERM), []
+    if not _is_main() or not (callable(own) or own == signal.SIG_DFL):
+        yield lambda: False
+        return
 
-    def hold(number: int, frame: Any) -> None:
-        if held:
-            handler(*held.pop())
-        else:
-            held.append((number, frame))
+    def handle(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        if callable(own):
+            own(number, frame)
+        elif len(received) == 1:
+            raise Terminated
 
-    signal.signal(signal.SIGINT, hold)
+    def is_due() -> bool:
+        if received and not callable(own):  # Someone swallowed the exception.
+            raise Terminated
+        return bool(received and received.pop())
+
     try:
-        yield
+        with _handled(signal.SIGTERM, handle):
+            yield is_due
+    except Terminated as stop:
+        print("Stopped by SIGTERM.", *getattr(stop, "__notes__", ()), file=sys.stderr, flush=True)
+        raise
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held.pop())
+        if received and not callable(own):
+            sys.stdout.flush()
+            signal.raise_signal(signal.SIGTERM)

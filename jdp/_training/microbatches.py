@@ -20,7 +20,7 @@ from jdp._gradients.inputs import Rows
 from jdp._gradients.layerwise import Gradients, Request, Sums
 from jdp._privacy import clipping
 from jdp._privacy import state as private_state
-from jdp._privacy.clipped_sum import Clipper
+from jdp._privacy.clipped_sum import Clipper, Tally
 
 
 def _even_size(total: int, most: int, shards: int) -> int:
@@ -138,27 +138,30 @@ def clipped_value_and_grad(
         stacked = [group.members for group in groups if group.layers is not None]
         request = Request(stacked, clip(0.0).layer, dtype) if stacked else None
 
-        def finish(gradients: Gradients, done: Sums, mask: jax.Array, bound: jax.Array) -> Any:
-            sums, votes = clip(bound)(gradients, mask)
+        def finish(
+            gradients: Gradients, done: Sums, mask: jax.Array, values: jax.Array, bound: jax.Array
+        ) -> tuple[list[jax.Array], jax.Array]:
+            sums, counts = clip(bound)(gradients, mask, values if done else None)
             sums |= done
-            return [sums[slot.place] for slot in slots], votes
+            return [sums[slot.place] for slot in slots], counts
 
         def one_pass(rows: Rows) -> tuple[Any, Any]:
             found = per_example.compute(loss, has_aux, params, rows, request)
             specs = ([slot.spec for slot in slots], PartitionSpec())
-            args = found.gradients, found.sums, found.mask, bound
+            args = found.gradients, found.sums, found.mask, found.values, bound
             return mesh.automatically(finish, specs, *args), (found.values, found.aux)
 
         if size is None or size >= len(rows.mask):
-            (sums, votes), (values, aux) = one_pass(rows)
+            (sums, counts), (values, aux) = one_pass(rows)
         else:
-            zeros = [jnp.zeros_like(leaf, dtype) for leaf in leaves], jnp.zeros((), jnp.float32)
+            counts = jnp.zeros(len(Tally._fields), jnp.float32)
+            zeros = [jnp.zeros_like(leaf, dtype) for leaf in leaves], counts
             zeros = mesh.vary(zeros, mesh.varying_axes((rows, params)))
-            (sums, votes), (values, aux) = _accumulate(one_pass, zeros, rows, size)
+            (sums, counts), (values, aux) = _accumulate(one_pass, zeros, rows, size)
 
         mark = guard()
         grads = structure.unflatten(
-            Clipped(mark, leaf, bound, votes, origin, slot, rule)
+            Clipped(mark, leaf, bound, counts, origin, slot, rule)
             for leaf, slot in zip(sums, slots, strict=True)
         )
         return ((values, aux) if has_aux else values), grads

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.stages import Compiled
@@ -57,7 +56,7 @@ class Step:
         self._constants: dict[Any, tuple[Any, jax.Array]] = {}
 
     def compiled(self, params: Any, state: Any, batch: Batch) -> Callable[..., Any]:
-        """A function of these arguments that gives the next two, and a scalar to wait on."""
+        """A function of these arguments that gives the next two, and the state's notes negated."""
         if isinstance(self._size, Room):
             self._size = self._fitting_size(self._size, params, state, batch)
         executable, constants = self._program(params, state, batch, self._size)
@@ -94,8 +93,8 @@ class Step:
         key = jax.random.key(0) if self._takes_key else None
         grads = self._gradient(size)(params, batch, key=key, state=state)
         updates, after = self._optimizer.update(grads, state, params)
-        done = jnp.negative(private_state.find(after).steps)  # In a buffer that is not donated.
-        return optax.apply_updates(params, updates), after, done
+        noted = ~private_state.find(after).rule  # In a buffer that is not donated.
+        return optax.apply_updates(params, updates), after, noted
 
     def _place(self, constant: Any) -> jax.Array:
         """Puts a closed-over array on the devices, once for all shapes of batch."""

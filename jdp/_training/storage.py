@@ -4,12 +4,16 @@ A manifest names the one valid step. Replacing it is what commits a save, and it
 any step is, so every state that a crash can leave differs from every kind of damage.
 """
 
+import contextlib
+import errno
 import fcntl
 import hashlib
 import json
 import os
 import re
 import shutil
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +22,10 @@ FORMAT = 1
 _MANIFEST, _LOCK, _SEEN = "jdp-checkpoint.json", "jdp-lock", "jdp-seen-"
 _STEP = re.compile(r"jdp-step-\d+")
 _EMPTY: dict[str, Any] = {"format": FORMAT, "step": 0, "uncounted": 0, "run": None, "files": {}}
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+# `Path` turns the two slashes of a URL into one.
+_URL = re.compile(r"[a-z][a-z0-9+.-]*:/|.*://", re.IGNORECASE)
 
 
 def _open_private(path: Path) -> int:
@@ -47,7 +55,7 @@ class Directory:
     def __init__(self, path: Any):
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise TypeError(f"checkpoint_dir must be a path, but it is {path!r}.")
-        if "://" in os.fspath(path):
+        if _URL.match(os.fspath(path)):
             raise ValueError(
                 f"checkpoint_dir must be on a local or mounted file system, not {path!r}: "
                 "checkpoints hold the secret, and rely on file permissions and locks."
@@ -75,6 +83,8 @@ class Directory:
                 raise self._damaged(_MANIFEST, "is missing")
             self._write(_EMPTY)
         manifest = self._read()
+        if manifest["step"] and not manifest["files"]:
+            raise self._damaged(f"jdp-step-{manifest['step']}", "holds no arrays")
         for name, checksum in manifest["files"].items():
             if not (self.path / name).is_file():
                 raise self._damaged(name, "is missing")
@@ -96,7 +106,22 @@ class Directory:
         """Makes the folder for a step, private before anything is written to it."""
         self.arrays(step).parent.mkdir(0o700)
 
-    def commit(self, step: int, run: dict[str, Any], uncounted: int) -> None:
+    @contextlib.contextmanager
+    def naming_a_full_disk(self, step: int) -> Iterator[None]:
+        """Brings that cause to the front. Orbax's storage layer gives it only in a long text."""
+        try:
+            yield
+        except Exception as error:
+            text = "".join(traceback.format_exception(error))
+            for code in (code for code in _NO_ROOM if os.strerror(code) in text):
+                raise OSError(
+                    code,
+                    f"{os.strerror(code)}: step {step} could not be saved in {self.path}. A save "
+                    "needs room for two checkpoints. The last complete one is intact.",
+                ) from error
+            raise
+
+    def commit(self, step: int, run: dict[str, Any], uncounted: int, crashes: int) -> None:
         """Makes a written step the valid one, and then removes the others."""
         folder, files = self.arrays(step).parent, {}
         for path in sorted(folder.rglob("*")):
@@ -106,7 +131,8 @@ class Directory:
                 files[path.relative_to(self.path).as_posix()] = _file_checksum(path)
         _sync(folder)
         _sync(self.path)
-        self._write({**_EMPTY, "step": step, "uncounted": uncounted, "run": run, "files": files})
+        lost = {"uncounted": uncounted, "crashes": crashes}
+        self._write({**_EMPTY, "step": step, **lost, "run": run, "files": files})
         self._keep_only(step)
 
     def mark_seen(self, step: int, process: int) -> None:
@@ -122,7 +148,8 @@ class Directory:
         markers = list(self.path.glob(f"{_SEEN}*"))
         seen = max((int.from_bytes(path.read_bytes(), "little") for path in markers), default=0)
         if (lost := seen - manifest["step"]) > 0:
-            manifest = {**manifest, "uncounted": manifest["uncounted"] + lost}
+            crashes = manifest.get("crashes", manifest["uncounted"]) + 1
+            manifest = {**manifest, "uncounted": manifest["uncounted"] + lost, "crashes": crashes}
             self._write(manifest)
         for path in markers:
             path.unlink()

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jdp
-from jdp._training.audit import lower_bound
+from jdp._training.power import lower_bound
 
 SETTINGS = {"canaries": 2000, "guesses": 200, "secret": 0}
 
@@ -47,6 +47,7 @@ MECHANISMS = [
     slow("rare sampling", {"batch_size": 20, "steps": 100}, 1.0, 1),
     slow("per layer", {}, jdp.PerLayer(0.5), 1),
     slow("per layer tree", {}, jdp.PerLayer({"a": 1.0, "b": [0.5, 2.0]}), 1),
+    slow("stacked", {}, jdp.PerLayer(0.5, stacked={"a": True, "b": False}), 1),
     slow("automatic", {}, jdp.Automatic(), 1),
     slow("adaptive", {}, jdp.Adaptive(), 1),
     slow("users", {"unit": "user"}, 1.0, 1),

@@ -15,7 +15,7 @@ KEY = streams.key_from(0)
 def membership(size, batch, steps, bands=1):
     table = np.zeros((steps, size), bool)
     for step in range(steps):
-        ids = sampling.sample(KEY, step, (0, 0), size, batch, bands)
+        ids = sampling.sample(KEY, step, (0, 0), size, bands * batch / size, bands)
         assert (np.diff(ids) > 0).all()
         table[step, ids] = True
     return table
@@ -53,7 +53,7 @@ def test_groups_are_uniform_independent_and_secret():
 @pytest.mark.parametrize("size", [10**9, 10**12])
 def test_a_huge_dataset_costs_only_its_batch(size):
     tracemalloc.start()
-    ids = sampling.sample(KEY, 0, (0, 0), size, 4096, 1)
+    ids = sampling.sample(KEY, 0, (0, 0), size, 4096 / size, 1)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 2**20
@@ -76,6 +76,6 @@ def test_batches_hold_the_sampled_records_and_then_zeros():
     batches = plan.batches(np.arange(1, toy.SIZE + 1), plan.privatize(1, secret=0).init(toy.PARAMS))
     assert len(batches) == plan.steps
     for step, batch in enumerate(batches):
-        ids = sampling.sample(KEY, step, (0, 0), toy.SIZE, 8, 1)
+        ids = sampling.sample(KEY, step, (0, 0), toy.SIZE, 8 / toy.SIZE, 1)
         np.testing.assert_array_equal(batch.examples[batch.mask], ids + 1)
         assert not batch.examples[~batch.mask].any()

@@ -16,6 +16,7 @@ MAY_IMPORT = {
     "_factored": {"_ops", "_checks"},
     "_ops": {"_checks"},
     "_checks": set(),
+    "_slips": set(),
 }
 
 IMPORT = """
@@ -27,7 +28,7 @@ import jdp
 
 changed = {name for name, value in before.items() if jax.config.values[name] != value}
 assert not changed, changed
-heavy = {"flax", "equinox", "orbax", "dp_accounting", "torch"} & set(sys.modules)
+heavy = {"flax", "equinox", "orbax", "dp_accounting", "torch", "narwhals"} & set(sys.modules)
 assert not heavy, heavy
 jax.config.update("jax_num_cpu_devices", 3)  # This raises once a backend has started.
 assert len(jax.devices("cpu")) == 3
@@ -53,7 +54,7 @@ def test_imports_point_down():
         layer = path.relative_to(ROOT / "jdp").parts[0].removesuffix(".py")
         if layer.startswith("_") and layer != "__init__":
             used = {f"{name}.".split(".")[1] for name in imports(path) if re.match(r"jdp\b", name)}
-            assert used <= MAY_IMPORT[layer] | {layer}, path
+            assert used <= MAY_IMPORT[layer] | {layer, "_slips"}, path
 
 
 def test_every_test_that_the_docs_name_exists():

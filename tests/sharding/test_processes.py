@@ -116,6 +116,23 @@ def test_after_one_is_killed_a_restart_resumes(tmp_path, secret, processes, devi
         np.testing.assert_allclose(resumed[0]["params"], worker.flat(whole.params), atol=1e-5)
 
 
+def test_processes_with_their_own_shards_are_flagged(trained):
+    for found in findings(trained):
+        assert found["whole data"] == []
+        assert "its own shard" in found["shards"][0]
+
+
+def test_sigterm_to_one_process_saves_an_agreed_step(tmp_path):
+    path = tmp_path / "hidden=[64,64]"
+    stopped = launch(2, 2, "checkpointed", path, 7, 1, "SIGTERM")
+    assert {code for code, *_ in stopped} - {None} == {128 + signal.SIGTERM}, stopped
+    steps = []
+    resumed = worker.fit(plan=worker.BANDED, secret=7, checkpoint_dir=path, callback=steps.append)
+    assert 1 < len(steps) < 6
+    whole = worker.fit(plan=worker.BANDED, secret=7)
+    np.testing.assert_allclose(worker.flat(resumed.params), worker.flat(whole.params), atol=1e-5)
+
+
 def test_the_example_gives_one_model_on_one_device_on_several_and_in_two_processes():
     scores = []
     for processes, devices, *options in [(1, 1), (1, 4, "--fsdp"), (2, 2, "--fsdp")]:

@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import sys
+import time
 import warnings
 
 import jax
@@ -85,6 +86,12 @@ def error_of(function, **options):
     return ""
 
 
+def warnings_of(data):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        PLAN.batches(data, PLAN.privatize(2.0).init(PARAMS))
+    return [str(warning.message) for warning in caught]
+
+
 def train():
     init = jax.jit(PLAN.privatize(2.0).init)
     mesh, placed = on_mesh("explicit", "fsdp")
@@ -106,19 +113,22 @@ def train():
         "loop with secret": own_loop(secret=7),
         "read": source.read,
         "own rows": own_rows,
+        "shards": warnings_of(jax.tree.map(lambda x: np.roll(x, jax.process_index(), 0), DATA)),
+        "whole data": warnings_of(DATA) + warnings_of(Watched([])),
         "plan errors": [error_of(fit, plan=other), error_of(own_loop, plan=other)],
         "secret errors": [error_of(f, secret=jax.process_index()) for f in (fit, own_loop)],
     }
 
 
-def checkpointed(directory, secret, kill_at):
-    """With `kill_at`, the last process dies after that step."""
+def checkpointed(directory, secret, kill_at, name="SIGKILL"):
+    """With `kill_at`, the last process gets the named signal after that step."""
     steps = []
 
     def callback(progress):
         steps.append(progress.step)
         if progress.step == int(kill_at) and jax.process_index() == jax.process_count() - 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.Signals[name])
+            time.sleep(3)  # For JAX's preemption service to notice.
 
     with warnings.catch_warnings(action="ignore"):
         result = fit(
@@ -126,7 +136,7 @@ def checkpointed(directory, secret, kill_at):
             BANDED,
             secret=json.loads(secret),
             checkpoint_dir=directory,
-            checkpoint_every=2,
+            checkpoint_every=2 if name == "SIGKILL" else 6,
             callback=callback,
         )
     return {"steps": steps, "epsilon": result.epsilon, "params": flat(result.params)}

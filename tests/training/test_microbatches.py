@@ -65,7 +65,7 @@ def test_microbatches_of_a_loss_with_io_can_be_mapped():
 
     np.testing.assert_array_equal(jax.jit(jax.vmap(total))(np.array([2, 9])), [3, 45])
     jax.effects_barrier()
-    assert len(seen) == 48
+    assert len(seen) == 24
 
 
 def compiler(need, calls):

@@ -1,0 +1,144 @@
+"""Reads from a loss's program whether its gradient can depend on the example.
+
+It errs towards saying yes: a primitive that it does not know mixes all its inputs.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jdp._gradients import compat
+
+_CALLS = {"jit", "closed_call", "remat2", "remat3"}
+_FLAT = {"stop_gradient", "sign", "floor", "ceil", "round"}
+_MOVES = {"reshape", "broadcast_in_dim", "squeeze", "transpose", "convert_element_type", "copy"}
+_LINEAR = _MOVES | {"add", "add_any", "sub", "neg", "reduce_sum"}
+
+
+class Flow(NamedTuple):
+    """What reaches a value."""
+
+    params: int = 0
+    """A bit for each parameter that has a differentiable path to it."""
+    reads_params: bool = False
+    """Whether any has a path, differentiable or not."""
+    reads_example: bool = False
+    learns: bool = False
+    """Whether its derivative in the parameters can depend on the example."""
+    is_zero: bool = False
+    copy_of: object = None
+    """The same for two values that are known to have the same entries."""
+    is_mean: bool = False
+    """Whether it is a mean or a sum over one entry."""
+
+
+def _joined(flows: Sequence[Flow]) -> Flow:
+    params = 0
+    for flow in flows:
+        params |= flow.params
+    return Flow(
+        params,
+        any(flow.reads_params for flow in flows),
+        any(flow.reads_example for flow in flows),
+        any(flow.learns for flow in flows),
+    )
+
+
+def _size(atom: core.Var | core.Literal) -> int:
+    return int(np.prod(getattr(atom.aval, "shape", ())))
+
+
+def _is_one(atom: core.Var | core.Literal) -> bool:
+    return isinstance(atom, core.Literal) and bool(np.all(atom.val == 1))
+
+
+class Reading:
+    """What one walk over `loss(params, example, ...)` finds.
+
+    Attributes:
+        loss: What reaches the result.
+        erased: The parameters behind values from which their own mean, over one entry, was taken.
+        compares_rows: Whether something looks like a softmax or a similarity over a batch of one.
+    """
+
+    def __init__(self, program: compat.Program, parameters: int, example_leaves: int):
+        self.erased, self.erases_example, self.compares_rows = 0, False, False
+        self._stored = Flow()  # All that has been handed to an equation with effects.
+        inputs = [Flow(1 << place, reads_params=True) for place in range(parameters)]
+        inputs += [Flow(reads_example=True)] * example_leaves
+        inputs += [Flow()] * (len(program.jaxpr.invars) - len(inputs))
+        (self.loss,) = self._walk(program.jaxpr, inputs)
+
+    def _walk(self, program: object, inputs: Sequence[Flow]) -> list[Flow]:
+        jaxpr, _ = compat.open_jaxpr(program)
+        scope: dict[core.Var, Flow] = {}
+
+        def write(variables: Sequence[core.Var], flows: Sequence[Flow]) -> None:
+            for var, flow in zip(variables, flows, strict=True):
+                dtype = getattr(var.aval, "dtype", np.float32)
+                if not jax.dtypes.issubdtype(dtype, jnp.inexact):
+                    flow = Flow(0, flow.reads_params, flow.reads_example)
+                scope[var] = flow if flow.copy_of else flow._replace(copy_of=object())
+
+        def read(atom: core.Var | core.Literal) -> Flow:
+            return Flow() if isinstance(atom, core.Literal) else scope.get(atom, Flow())
+
+        write(jaxpr.invars, inputs)
+        for eqn in jaxpr.eqns:
+            write(eqn.outvars, self._apply(eqn, list(map(read, eqn.invars))))
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, eqn: core.JaxprEqn, xs: list[Flow]) -> list[Flow]:
+        name = eqn.primitive.name
+        if eqn.effects:
+            self._stored = _joined([self._stored, *xs])
+            xs = [self._stored]
+        elif name in _CALLS:
+            return self._walk(next(iter(core.jaxprs_in_params(eqn.params))), xs)
+        elif name == "scan":
+            return self._scan(eqn, xs)
+        elif len(eqn.outvars) == 1 and xs and (known := self._exactly(eqn, xs)):
+            return [known]
+        joined = _joined(xs)
+        if name in _FLAT:
+            joined = joined._replace(params=0, learns=False)
+        is_scaled = name in ("mul", "div") and not any(_joined(xs[1:]))
+        is_scaled |= name == "mul" and not any(_joined(xs[:1]))
+        if name not in _LINEAR and not is_scaled and joined.params and joined.reads_example:
+            joined = joined._replace(learns=True)
+        return [joined] * len(eqn.outvars)
+
+    def _exactly(self, eqn: core.JaxprEqn, xs: list[Flow]) -> Flow | None:
+        """The result, where it is known to be zero or a copy."""
+        name, x, result = eqn.primitive.name, xs[0], eqn.outvars[0]
+        keeps_size = _size(eqn.invars[0]) == _size(result)
+        if name == "dot_general" and all(x.learns for x in xs):
+            self.compares_rows |= getattr(result.aval, "shape", ()) in ((1, 1), (2, 2))
+        self.compares_rows |= name == "reduce_max" and keeps_size and x.learns
+        if name == "sub" and xs[1].is_mean and x.copy_of is xs[1].copy_of:
+            self.erased |= x.params
+            self.erases_example |= x.reads_example
+            return Flow(is_zero=True)
+        if name == "mul" and any(x.is_zero for x in xs):
+            return Flow(is_zero=True)
+        if x.is_zero and (name in _MOVES or name == "div"):
+            return Flow(is_zero=True)
+        if name == "reduce_sum" and keeps_size:
+            return x._replace(is_mean=True)
+        is_copy = name in _MOVES - {"transpose"} or (name == "div" and _is_one(eqn.invars[1]))
+        return x if is_copy and keeps_size else None
+
+    def _scan(self, eqn: core.JaxprEqn, xs: list[Flow]) -> list[Flow]:
+        fixed, carried = compat.scan_counts(eqn.params)
+        xs = [_joined([x]) for x in xs]
+        while True:
+            ys = self._walk(eqn.params["jaxpr"], xs)
+            before = xs[fixed : fixed + carried]
+            carry = [_joined(pair) for pair in zip(before, ys, strict=False)]
+            if carry == before:
+                return [*carry, *(_joined([y]) for y in ys[carried:])]
+            xs[fixed : fixed + carried] = carry

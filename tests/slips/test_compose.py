@@ -1,0 +1,126 @@
+"""Branches of one run, told apart from separate runs."""
+
+import dataclasses
+import functools
+import json
+import math
+
+import dp_accounting
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from privacy import toy
+
+import jdp
+
+compose = jdp.accounting.compose
+PARAMS = jnp.zeros(1)
+
+
+@functools.cache
+def plan(bands):
+    return jdp.Plan(
+        dataset_size=10**6, batch_size=256, steps=4000, bands=bands, epsilon=2, delta=1e-7
+    )
+
+
+def finished(bands=8, secret=None):
+    state = plan(bands).privatize(1.0, secret=secret).init(PARAMS)
+    return plan(bands).report(state._replace(steps=np.int32(4000)))
+
+
+def looks_at_one_coin(count, bands=8):
+    """The ε of one step's coin alone, when `count` branches each release it."""
+    accountant = dp_accounting.pld.PLDAccountant()
+    gaussian = dp_accounting.GaussianDpEvent(plan(bands).noise_multiplier / math.sqrt(count))
+    accountant.compose(dp_accounting.PoissonSampledDpEvent(bands * 256 / 10**6, gaussian))
+    return accountant.get_epsilon(1e-7)
+
+
+def without_name(report):
+    fields = json.loads(report.to_json())
+    new = ("run", "uncounted_steps", "forks", "exact_size")
+    return jdp.Report.from_json(json.dumps({k: v for k, v in fields.items() if k not in new}))
+
+
+def test_branches_of_a_banded_run_pay_for_their_shared_coins():
+    separate = compose([finished() for _ in range(5)])
+    assert separate == compose([plan(8)] * 5) == pytest.approx(2.55, abs=0.02)
+    branches = [jdp.Report.from_json(finished().to_json())] * 5
+    assert compose(branches) >= looks_at_one_coin(5) > 5.14
+    assert compose([*map(without_name, branches[:4]), finished()]) == compose(branches)
+
+
+def test_branches_with_independent_noise_compose_as_separate_runs():
+    assert compose([finished(bands=1)] * 5) == compose([plan(1)] * 5)
+
+
+def test_lost_steps_of_a_banded_run_are_branches_too():
+    report = dataclasses.replace(finished(), uncounted_steps=32, forks=4)
+    assert compose([report]) >= looks_at_one_coin(5)
+
+
+def test_warnings_are_passed_on():
+    report = without_name(dataclasses.replace(finished(), warnings=("Ten steps were lost.",)))
+    with pytest.warns(jdp.PrivacyWarning, match="Ten steps were lost") as caught:
+        compose([report, report, plan(8)])
+    assert len(caught) == 1
+
+
+def test_only_a_shared_secret_is_flagged():
+    assert compose([finished(secret=1), finished(secret=2)]) == compose([plan(8)] * 2)
+    with pytest.warns(jdp.PrivacyWarning, match="the same fixed secret"):
+        compose([finished(secret=1), finished(bands=1, secret=1)])
+    with pytest.warns(jdp.PrivacyWarning, match="If it is the same one"):
+        compose([without_name(finished(secret=1)), finished(secret=2)])
+
+
+def test_the_report_says_what_an_exact_size_gives_away():
+    assert "knows all the other examples" in " ".join(str(toy.plan().report()).split())
+    rounded = " ".join(str(toy.plan(exact_size=False).report()).split())
+    assert "knows all" not in rounded and "about 64" in rounded
+
+
+@pytest.mark.parametrize("records", [900, 1100])
+def test_a_rounded_size_sets_the_rate_and_the_divisor(records):
+    settings = {"dataset_size": 1000, "batch_size": 500, "steps": 100, "delta": 1e-5}
+    rounded = jdp.Plan(**settings, noise_multiplier=5, exact_size=False)
+    exact, data = jdp.Plan(**settings, noise_multiplier=5), np.arange(records)
+    state = rounded.privatize(1.0, secret=0).init(PARAMS)
+    drawn = np.concatenate([b.examples[b.mask] for b in rounded.batches(data, state)])
+    assert len(drawn) == pytest.approx(50 * records, abs=4 * math.sqrt(25 * records))
+    assert drawn.max() == records - 1
+    assert (rounded.epsilon, rounded.noise_std(1.0)) == (exact.epsilon, exact.noise_std(1.0))
+    assert str(records) not in rounded.report().to_json()
+
+    with pytest.raises(ValueError, match="another plan"):
+        exact.spent(state)
+    with pytest.raises(ValueError, match="exact_size=False"):
+        exact.batches(data, exact.privatize(1.0).init(PARAMS))
+    with pytest.raises(ValueError, match="factor of two"):
+        rounded.batches(data[:100], state)
+
+
+NOTHING = jdp.privatize(clip=1e30, noise_multiplier=0, expected_batch_size=1)
+
+
+def audited(epsilon, size, **options):
+    shape = {"dataset_size": size, "batch_size": size // 4, "steps": 12}
+    return jdp.audit(jdp.Plan(**shape, epsilon=epsilon, delta=1e-5), secret=0, **options)
+
+
+@pytest.mark.parametrize(("epsilon", "size"), [(8, 5000), (4, 100)])
+def test_an_audit_without_the_power_says_so(epsilon, size):
+    result = audited(epsilon, size, transformation=NOTHING)
+    assert not result.passed and not result.conclusive and "inconclusive" in str(result)
+    assert result.epsilon == result.ceiling < result.claimed
+
+
+def test_an_audit_takes_the_canaries_that_the_claim_needs():
+    result = audited(6, 50_000, transformation=NOTHING)
+    assert result.guesses > 500 and result.epsilon > 6 and "FAILED" in str(result)
+
+
+def test_guesses_that_are_bound_to_be_wrong_leave_no_power():
+    result = audited(2, 2000, canaries=2000, guesses=1900, transformation=NOTHING)
+    assert not result.passed and "inconclusive" in str(result)
