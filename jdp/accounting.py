@@ -39,9 +39,9 @@ def compose(runs: Iterable[Any], *, delta: float | None = None) -> float:
         delta: The δ of the whole. By default the one that all the runs share.
 
     Guarantee:
-        It holds for separate runs and for branches of one, if no two have the same fixed secret,
-        and their rates, multipliers and numbers of steps were not chosen by looking at each
-        other's results.
+        Plans count as separate runs, so give branches of one run as reports. It holds if no two
+        runs share a fixed secret or a batch, and their rates, multipliers and numbers of steps were
+        not chosen by looking at each other's results.
     """
     if not isinstance(runs, Iterable):
         raise TypeError(f"runs must be a list of plans or reports, not a {type(runs).__name__}.")
@@ -57,6 +57,6 @@ def compose(runs: Iterable[Any], *, delta: float | None = None) -> float:
     delta = deltas[0] if delta is None else _checks.probability("delta", delta)
     reports = [run for run in settings if isinstance(run, Report)]
     passed_on = dict.fromkeys(warning for report in reports for warning in report.warnings)
-    _slips.flag(*branches.shared_secrets(reports), *passed_on)
+    _slips.flag(*branches.shared_noise(reports), *passed_on)
     planned = [run._event(run.steps) for run in settings if isinstance(run, Plan)]
     return accountant.bound([*planned, *branches.events(reports)], delta).epsilon

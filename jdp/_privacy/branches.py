@@ -56,13 +56,18 @@ def events(reports: Sequence[Report]) -> Iterator[Event]:
             yield Event(rate, sigma / math.sqrt(branches), branches - 1)
 
 
-def shared_secrets(reports: Sequence[Report]) -> list[str]:
-    """A warning, if some of the runs may have had the same noise."""
+def shared_noise(reports: Sequence[Report]) -> Iterator[str]:
+    """Warnings, if some of the runs may have had the same noise."""
     names = [report.run for report in reports if report.fixed_secret]
-    if len(names) < 2 or (all(names) and len(set(names)) == len(names)):
-        return []
-    which = "the same fixed secret, so" if all(names) else "a fixed secret. If it is the same one,"
-    return [
-        f"Several runs have {which} they share their noise, and this ε does not hold. Give each "
-        "run a secret of its own, or leave secret out."
-    ]
+    if len(names) > 1 and not (all(names) and len(set(names)) == len(names)):
+        which = "the same fixed secret, so" if all(names) else "a fixed secret. If it is the same,"
+        yield (
+            f"Several runs have {which} they share their noise, and this ε does not hold. Give "
+            "each run a secret of its own, or leave secret out."
+        )
+    ends = [(report.branch, report.steps) for report in reports if report.branch]
+    if len(set(ends)) < len(ends):
+        yield (
+            "Several runs ended on the very same batch. Unless one run is listed twice, they share "
+            "their noise, and this ε does not hold. Call init and plan.batches anew for each run."
+        )

@@ -166,5 +166,6 @@ class Clipper:
             each.append(norms)
         norms = functools.reduce(jnp.maximum, each)
         votes = (norms <= jnp.asarray(self.bound, self.dtype)).astype(jnp.float32) - 0.5
-        rows = jnp.stack([votes, jnp.ones_like(votes), jnp.isnan(norms), norms > _ZERO], axis=1)
-        return totals, jnp.where(mask[:, None], lax.stop_gradient(rows), 0).sum(0)
+        flags = jnp.ones_like(mask), jnp.isnan(norms), norms > _ZERO
+        rows = jnp.stack([votes, *(flag.astype(jnp.float32) for flag in flags)], axis=1)
+        return totals, jnp.where(mask[:, None], rows, 0).sum(0)

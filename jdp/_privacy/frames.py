@@ -1,9 +1,15 @@
 """Reads data frames and their columns, from any library that Narwhals knows."""
 
+from typing import TYPE_CHECKING
+
 import jax
 import numpy as np
 
 from jdp._privacy import leaves
+
+if TYPE_CHECKING:
+    import narwhals as nw
+    from narwhals.typing import IntoSeries
 
 _SIGNS = ("to_numpy", "collect", "__arrow_c_stream__")
 
@@ -19,7 +25,7 @@ def is_frame(value: object) -> bool:
     return is_arrow or dependencies.is_polars_lazyframe(value) or any(f(value) for f in kinds)
 
 
-def _columns(frame: object, name: str) -> dict[str, np.ndarray] | np.ndarray:
+def _columns(frame: object, name: str) -> "dict[str, nw.Series[IntoSeries]] | np.ndarray":
     """A table's columns under their names, or the values of a single column."""
     import narwhals as nw
 
@@ -35,10 +41,10 @@ def _columns(frame: object, name: str) -> dict[str, np.ndarray] | np.ndarray:
         raise TypeError(f"{name} is a lazy frame, which has no rows yet. Pass {name}.collect().")
     if isinstance(found, nw.Series):
         return found.to_numpy()
-    columns: dict[str, np.ndarray] = {}
+    columns: dict[str, nw.Series[IntoSeries]] = {}
     for label, column in zip(labels or found.columns, found.iter_columns(), strict=True):
         key = f"{name}[{label!r}]"
-        columns[key + f" (column {len(columns)})" * (key in columns)] = column.to_numpy()
+        columns[key + f" (column {len(columns)})" * (key in columns)] = column
     return columns
 
 
@@ -49,17 +55,16 @@ def as_array(frame: object, name: str) -> np.ndarray:
         return leaves.as_array(found, name)
     if not found:
         raise ValueError(f"{name} has no columns.")
-    columns = {key: leaves.as_array(column, key) for key, column in found.items()}
-    matrix = np.column_stack(list(columns.values()))
-    if matrix.dtype.kind == "f":
-        dtype = jax.dtypes.canonicalize_dtype(matrix.dtype)
-        for key, column in columns.items():
+    matrix = np.column_stack([leaves.as_array(x.to_numpy(), key) for key, x in found.items()])
+    dtype = jax.dtypes.canonicalize_dtype(matrix.dtype)
+    for key, column in found.items():
+        if dtype.kind == "f" and column.dtype.is_integer():
+            whole = np.asarray(column.drop_nulls().to_numpy())
             with np.errstate(invalid="ignore"):
-                is_whole = column.dtype.kind in "iu"
-                if is_whole and (column.astype(dtype).astype(column.dtype) != column).any():
+                if (whole.astype(dtype).astype(whole.dtype) != whole).any():
                     raise ValueError(
-                        f"{key} holds integers that would be rounded to {dtype} beside the other "
-                        "columns. Pass that column apart, as in (frame[others], frame[column]), "
+                        f"{key} holds integers that would be rounded to {dtype}. Pass that column "
+                        "apart and without missing values, as in (frame[others], frame[column]), "
                         "or cast it to floats if rounding does no harm."
                     )
     return matrix

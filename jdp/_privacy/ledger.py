@@ -5,9 +5,14 @@ peek at a batch, compile with it, and read ahead. Those few are let pass, and th
 """
 
 import dataclasses
+import secrets
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
+
+from jdp._privacy.state import PrivatizeState
 
 _PEEKS = 8
 """Batches that may be used and then given out again."""
@@ -31,6 +36,7 @@ class Loan:
     """What one call of `plan.batches` has given out."""
 
     steps: range
+    name: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
     given: int = 0
     used: int = 0
     is_open: bool = True
@@ -60,31 +66,41 @@ class _Ticket:
 
 
 @dataclasses.dataclass
-class _Run:
+class Run:
+    """What is known of the states that share one secret."""
+
     loans: list[Loan] = dataclasses.field(default_factory=list)
     reached: int = 0
     """The most steps that any of its states has shown."""
     lost: Uncounted = dataclasses.field(default_factory=Uncounted)
+    """The steps that a checkpoint knows to have been seen, and then lost."""
+    glimpse: bytes | None = None
+    """A hash of some records, by which to see that their order has changed."""
 
-    def uncounted(self, *, repeats_exactly: bool, is_final: bool) -> Uncounted:
+    def lender(self, steps: int) -> str | None:
+        """The name of the loan that gave the last of these steps, if only one did."""
+        names = [loan.name for loan in self.loans if steps - 1 in loan.steps[: loan.given]]
+        return names[0] if len(names) == 1 else None
+
+    def uncounted(self, *, fixed_secret: bool, is_final: bool) -> Uncounted:
         stalled = all(loan.steps.start >= self.reached for loan in self.loans)
+        loans = self.loans
+        if fixed_secret and not (stalled and is_final):
+            loans = loans[-1:] * is_final  # Experiments are repeated from one state.
         covered: list[range] = []
-        total = idle = Uncounted()
-        is_whole = False
-        for loan in sorted(self.loans, key=lambda loan: -loan.used):
+        total, idle, is_slip = Uncounted(), 0, False
+        for loan in sorted(loans, key=lambda loan: -loan.used):
             count = loan.given - len(loan.unused) if stalled and is_final else loan.used
-            taken = loan.steps[:count]
-            behind = taken[: max(self.reached - taken.start, 0)]
+            behind = loan.steps[: min(count, max(self.reached - loan.steps.start, 0))]
             new = _outside(behind, covered)
             covered.append(behind)
-            repeats, ahead = 0 if repeats_exactly else len(behind) - new, count - len(behind)
+            total = total.plus(Uncounted(count - new, int(count > new)))
             if new:
-                lost = repeats * (repeats > _PEEKS) + ahead * (ahead > _READ_AHEAD)
-                total = total.plus(Uncounted(lost, int(lost > 0)))
-            elif lost := repeats + ahead:
-                idle = idle.plus(Uncounted(lost, 1))
-                is_whole |= lost == len(loan.steps) and ((stalled and is_final) or lost > 1)
-        return total.plus(idle) if idle.steps > _PEEKS or is_whole else total
+                is_slip |= len(behind) - new > _PEEKS or count - len(behind) > _READ_AHEAD
+            else:
+                idle += count
+                is_slip |= count == len(loan.steps) and (count > 1 or (stalled and is_final))
+        return total if is_slip or idle > _PEEKS else Uncounted()
 
 
 def _outside(steps: range, others: list[range]) -> int:
@@ -97,45 +113,36 @@ def _outside(steps: range, others: list[range]) -> int:
 
 
 class Ledger:
-    """The runs that one `Plan` object has served, by their names. A copy starts empty."""
+    """The runs that one `Plan` object has served, by their keys. A copy starts empty."""
 
     def __init__(self) -> None:
-        self._runs: dict[str, _Run] = {}
-        self._latest: _Run | None = None
+        self._runs: dict[int, Run] = {}
+        self._latest: Run | None = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Ledger, ()
 
-    def begin(self, run: str) -> None:
+    def __getitem__(self, key: np.ndarray) -> Run:
+        return self._runs.setdefault(hash(key.tobytes()), Run())
+
+    def begin(self, key: np.ndarray) -> None:
         """Notes a new state. One that is made in mid-loop may be an optimizer's reset."""
         if self._latest is None or not any(loan.is_open for loan in self._latest.loans):
-            self._runs[run] = _Run()
+            self._runs[hash(key.tobytes())] = Run()
 
-    def lend(self, run: str, steps: range) -> Loan:
-        self._latest = self._runs.setdefault(run, _Run())
-        self._latest.reached = max(self._latest.reached, steps.start)
+    def lend(self, key: np.ndarray, steps: range) -> Loan:
+        self._latest = self[key]
         self._latest.loans.append(loan := Loan(steps))
         return loan
 
-    def note_lost(self, run: str, lost: Uncounted) -> None:
-        """Records the steps that a checkpoint knows to have been seen, and then lost."""
-        self._runs.setdefault(run, _Run()).lost = lost
+    def uncounted(self, state: PrivatizeState, *, is_final: bool) -> Uncounted:
+        """The batches that were given out, and that no state of this run has counted.
 
-    def lost(self, run: str) -> Uncounted:
-        return self._runs.get(run, _Run()).lost
-
-    def uncounted(self, run: str, steps: int, *, fixed_secret: bool, is_final: bool) -> Uncounted:
-        """The batches that were given out and that a state at `steps` does not count.
-
-        Args:
-            fixed_secret: If so, taking a step again gives the same batch and noise.
-            is_final: Whether an ε is about to be reported. Then, if the state never moved, even
-                batches that were not seen to be used count.
+        With `is_final`, an ε is about to be reported. Then, if the state never moved, even batches
+        that were not seen to be used count.
         """
-        record = self._runs.get(run)
-        if record is None and not steps and is_final:
-            record = self._latest  # The state was made anew inside a step, with another secret.
-        if record is None:
-            return Uncounted()
-        record.reached = max(record.reached, steps)
-        return record.uncounted(repeats_exactly=fixed_secret, is_final=is_final)
+        # A state that was made anew inside a step has another secret.
+        is_reset = is_final and not state.steps and hash(state.key.tobytes()) not in self._runs
+        run = self._latest if is_reset and self._latest else self[state.key]
+        run.reached = max(run.reached, int(state.steps))
+        return run.uncounted(fixed_secret=bool(state.fixed_secret), is_final=is_final)

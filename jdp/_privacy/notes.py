@@ -36,7 +36,7 @@ def of_step(tally: Tally) -> jax.Array:
         Note.STILL: tally.rows > tally.dropped + tally.moving,
         Note.MOVED: tally.moving > 0,
     }
-    return sum((jnp.int32(note) * fact for note, fact in facts.items()), jnp.int32(0))
+    return sum((fact.astype(jnp.int32) * note.value for note, fact in facts.items()), jnp.int32(0))
 
 
 def for_operator(notes: int) -> dict[Note, str]:

@@ -48,7 +48,13 @@ _CLIPPING = {
 _UNCOUNTED = (
     "The plan gave out {steps} batches that this state does not count, so if they were trained on, "
     "ε is too low. Keep the state that each step returns, call plan.batches once for all epochs, "
-    "and put whatever resets the optimizer, such as optax.lookahead, after privatize."
+    "and put whatever resets the optimizer, such as optax.lookahead, after privatize. Batches that "
+    "were only read far ahead cost nothing."
+)
+_REORDERED = (
+    "The records, or their order, have changed since this run's last call of plan.batches. With "
+    "bands > 1 a record's turn goes by its position, so ε does not hold if records move. Pass the "
+    "same data each time: the plan samples it at random, so it needs no shuffling."
 )
 _LOST = (
     "A callback read parameters from up to {steps} steps that were then lost in a crash and taken "
@@ -258,10 +264,15 @@ class Plan(_Ledgered):
         source = sources.as_source(data, self.dataset_size)
         load = self._loader(source, state, sharding, multiple_of)
         found = on_host(state)
-        if (uncounted := self._uncounted(found, is_final=False)).steps:
+        if (uncounted := self._ledger.uncounted(found, is_final=False)).steps:
             _slips.flag(_UNCOUNTED.format(steps=uncounted.steps))
+        if self.bands > 1:
+            run, glimpse = self._ledger[found.key], source.records.glimpse()
+            if found.steps and run.glimpse not in (None, glimpse):
+                _slips.flag(_REORDERED)
+            run.glimpse = glimpse
         remaining = range(int(found.steps), self.steps)
-        return loading.Batches(load, self._ledger.lend(streams.run_name(found.key), remaining))
+        return loading.Batches(load, self._ledger.lend(found.key, remaining))
 
     def _loader(
         self,
@@ -315,14 +326,6 @@ class Plan(_Ledgered):
                 "dataset_size may be a rounded or noisy figure within a factor of two."
             )
 
-    def _uncounted(self, found: PrivatizeState, *, is_final: bool) -> Uncounted:
-        return self._ledger.uncounted(
-            streams.run_name(found.key),
-            int(found.steps),
-            fixed_secret=bool(found.fixed_secret),
-            is_final=is_final,
-        )
-
     def spent(self, state: Any) -> float:
         """The ε that the run with this optimizer state has spent so far.
 
@@ -330,7 +333,7 @@ class Plan(_Ledgered):
         if examples have added nothing because their gradients were not finite.
         """
         found = self._read(state)
-        if self._uncounted(found, is_final=True).steps:
+        if self._ledger.uncounted(found, is_final=True).steps:
             return self.report(state).epsilon
         _slips.flag(*notes.for_operator(int(found.rule)).values())
         return min(self._bound(int(found.steps)).epsilon, self.epsilon)
@@ -365,17 +368,21 @@ class Plan(_Ledgered):
 
     def _run_report(self, state: Any) -> Report:
         found = self._read(state)
-        run, bound = streams.run_name(found.key), float(found.bound)
+        bound = float(found.bound)
         clips = _CLIPPING[RULES[int(found.rule) & RULE_BITS]].format(bound)
         mechanisms = [clips if math.isfinite(bound) else "no clipping"]
         if found.views > 1:
             mechanisms.append(f"augmentation multiplicity {found.views}")
         if parts(state, CorrectedAdamState):
             mechanisms.append("Adam corrected for the noise")
-        given, lost = self._uncounted(found, is_final=True), self._ledger.lost(run)
+        given, run = self._ledger.uncounted(found, is_final=True), self._ledger[found.key]
+        if not found.fixed_secret and (later := run.reached - int(found.steps)):
+            given = given.plus(Uncounted(later, 1))  # Picking an early state can depend on them.
+        lost = run.lost
         report = dataclasses.replace(
             self._report(int(found.steps), mechanisms),
-            run=run,
+            run=streams.run_name(found.key),
+            branch=run.lender(int(found.steps)),
             fixed_secret=bool(found.fixed_secret),
             uncounted_steps=given.steps + lost.steps,
             forks=given.forks + lost.forks,

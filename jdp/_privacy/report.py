@@ -55,6 +55,8 @@ class Report:
     not_covered: tuple[str, ...] = _NOT_COVERED
     run: str | None = dataclasses.field(default=None, compare=False)
     """A hash of the run's secret, which branches of one run share. None if it is not known."""
+    branch: str | None = dataclasses.field(default=None, compare=False)
+    """A name for the call of `plan.batches` that gave the last batch, if that is known."""
     uncounted_steps: int = 0
     """Steps that may have been released, and that `steps` and `epsilon` leave out."""
     forks: int = 0

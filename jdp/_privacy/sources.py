@@ -6,6 +6,7 @@ import math
 import pickle
 import random
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ _CHUNK = 2**24  # Bytes that are digested at a time.
 _DIGESTED_ROWS = 256
 _PROBED_ROWS = 8
 _PROBED_BYTES = 2**20
+_REREADINGS, _REREADING_SECONDS = 16, 0.02  # Of the probed rows, to see a rare random change.
 
 
 class Source(abc.ABC):
@@ -162,10 +164,16 @@ class _Indexed(Source):
         return _spread(self._length, _PROBED_ROWS), self._probe
 
     def is_steady(self) -> bool:
-        before = _global_streams()
-        again = self.take(self.probe()[0])
-        pairs = zip(jax.tree.leaves(again), jax.tree.leaves(self._probe), strict=True)
-        return all(a.tobytes() == b.tobytes() for a, b in pairs) and _global_streams() == before
+        before, deadline = _global_streams(), time.monotonic() + _REREADING_SECONDS
+        for _ in range(_REREADINGS):
+            pairs = zip(
+                *map(jax.tree.leaves, (self.take(self.probe()[0]), self._probe)), strict=True
+            )
+            if any(a.tobytes() != b.tobytes() for a, b in pairs):
+                return False
+            if time.monotonic() > deadline:
+                break
+        return _global_streams() == before
 
     def take(self, positions: np.ndarray) -> Any:
         if not len(positions):

@@ -132,5 +132,5 @@ def fresh_key(params: Any) -> Any:
 
 
 def run_name(key: np.ndarray) -> str:
-    """A name for the run with this secret, from which the secret cannot be worked out."""
-    return hashlib.sha256(b"jdp run" + key.astype("<u4").tobytes()).hexdigest()[:32]
+    """A one-way name for the run with this secret. It is slow, to hinder guessing a fixed one."""
+    return hashlib.pbkdf2_hmac("sha256", key.astype("<u4").tobytes(), b"jdp run", 20_000, 16).hex()

@@ -53,7 +53,7 @@ class _Mechanism:
             history = tuple(_empty_history(leaf, len(strategy) - 1, dtype) for leaf in leaves)
         key = streams.fresh_key(params) if self.key is None else self.key
         if self.plan is not None and isinstance(key, np.ndarray):
-            self.plan.ledger.begin(streams.run_name(key))
+            self.plan.ledger.begin(key)
         return PrivatizeState(
             key=jnp.array(key),
             steps=jnp.zeros((), jnp.int32),
@@ -186,7 +186,7 @@ def transformation(
     rule = clipping.as_rule(clip)
     if noise_multiplier and clipping.is_unbounded(rule):
         raise ValueError(
-            f"clip is {clip!r}, so the noise would be infinite. An infinite clip goes only with "
+            f"clip must be finite, but it is {clip!r}. An infinite clip goes only with "
             "noise_multiplier=0, to compare with ordinary training."
         )
     if isinstance(rule, clipping.Adaptive) and plan is not None and len(plan.strategy) > 1:

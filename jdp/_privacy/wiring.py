@@ -50,7 +50,7 @@ def check_wrappers() -> None:
         name = frame.f_code.co_qualname.partition(".")[0]
         if name in _CHOOSERS and frame.f_globals["__name__"].startswith("optax."):
             raise TypeError(
-                f"optax.{name} must go after privatize, not around it: write "
+                f"optax.{name} cannot go around privatize. Put privatize first: "
                 f"optax.chain(privatize, optax.{name}(optimizer, ...)). Skipping a step for its "
                 "raw gradients would reveal them, and privatize drops non-finite ones by itself."
             )

@@ -1,10 +1,9 @@
 """Looks for the private data among the arrays that a loss closes over.
 
 It finds copies, rescalings and recodings of whole columns, runs of whole records, and columns'
-means and deviations. It cannot find whatever else was computed from the data.
+means, deviations and ranges. It cannot find whatever else was computed from the data.
 """
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -32,7 +31,7 @@ def constants(program: object) -> Iterator[Array]:
             if hasattr(value, "eqns"):
                 yield from constants(value)
     for array in found:
-        is_readable = np.ndim(array) and getattr(array, "is_fully_addressable", True)
+        is_readable = np.ndim(array) and array.size and getattr(array, "is_fully_addressable", True)
         if is_readable and not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
             yield array
 
@@ -89,12 +88,15 @@ def _is_statistic(
     values, spread = _matrix(constant.reshape(1, -1))[0], sample.std(0)
     if len(set(values)) < 2 or not spread.any():
         return False
-    for statistic in (np.mean, np.std):
-        if np.median(np.abs(values - statistic(sample, axis=0)) - spread / 2) <= 0:
-            exact = statistic(whole(), axis=0, dtype=np.float64).ravel()
-            if np.allclose(values, exact, rtol=1e-4, atol=1e-6 * spread.max()):
-                return True
-    return False
+    is_near = {
+        "mean": np.median(np.abs(values - sample.mean(0)) - spread / 2) <= 0,
+        "std": np.median(np.abs(values - spread) - spread / 2) <= 0,
+        # Round limits are likely to be public ones.
+        "min": (values <= sample.min(0)).all() and (values % 0.5).any(),
+        "max": (values >= sample.max(0)).all() and (values % 0.5).any(),
+    }
+    exact = (getattr(_matrix(whole()), name)(0) for name, near in is_near.items() if near)
+    return any(np.allclose(values, x, rtol=1e-4, atol=1e-6 * spread.max()) for x in exact)
 
 
 def _matches(constant: Array, source: Source, positions: np.ndarray, rows: object) -> str | None:
@@ -116,7 +118,11 @@ def _matches(constant: Array, source: Source, positions: np.ndarray, rows: objec
             return jax.tree.leaves(source.take(np.arange(len(source))))[place]
 
         if is_row and _is_statistic(array, sample, whole):
-            return f"the mean or deviation of {name}"
+            return f"the mean, deviation or range of {name}"
+        # Rare labels may not show in the sample.
+        is_column = shape == (len(source),) and width == 1 and source.is_small
+        if is_column and array.min() < array.max() and np.array_equal(array, whole().ravel()):
+            return None if np.array_equal(array, np.arange(len(array))) else name
     return None
 
 
@@ -131,22 +137,17 @@ def find(arrays: Sequence[Array], source: Source) -> str | None:
     return None
 
 
-def names_data(loss: Callable[..., object], arrays: Sequence[Array], data: object) -> bool:
-    """Whether the loss holds the very objects that are the data. It reads none of their values."""
-    held: list[object] = list(arrays)
-    if inspect.isfunction(loss):
-        variables = inspect.getclosurevars(loss)
-        held += [*variables.nonlocals.values(), *variables.globals.values()]
+def holds_data(arrays: Sequence[Array], data: object) -> bool:
+    """Whether one of the arrays is a leaf of the data, or a view of one. It reads no values."""
     own = jax.tree.leaves(data, lambda node: isinstance(node, list))
-    if {*map(id, held)} & {id(data), *map(id, own)}:
-        return True
     views = [np.asarray(array) for array in arrays if not isinstance(array, jax.Array)]
-    return any(np.may_share_memory(a, b) for a in views for b in own if isinstance(b, np.ndarray))
+    is_view = (np.shares_memory(a, b) for a in views for b in own if isinstance(b, np.ndarray))
+    return bool({*map(id, arrays)} & {*map(id, own)}) or any(is_view)
 
 
 def message(what: str) -> str:
     return (
-        f"The loss closes over {what}. Then one record affects every example's gradient, clipping "
-        "does not bound it, and ε does not hold. Let private values reach the loss only as its "
-        "example."
+        f"The loss closes over {what}. Unless that is public, one record affects every example's "
+        "gradient, clipping does not bound it, and ε does not hold. Let private values reach the "
+        "loss only as its example."
     )

@@ -13,7 +13,7 @@ import optax
 from jax.sharding import Mesh
 
 from jdp import _checks, _slips
-from jdp._privacy import sampling, sources, streams
+from jdp._privacy import sampling, sources
 from jdp._privacy import state as private_state
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report, round_up
@@ -161,7 +161,7 @@ def fit(
             run = identity.describe(plan, clip, optimizer, params, state, source)
             saved = stack.enter_context(checkpoints.opened(checkpoint_dir, run))
             params, state = saved.resume(params, state)
-            plan._ledger.note_lost(streams.run_name(private_state.on_host(state).key), saved.lost)
+            plan._ledger[private_state.on_host(state).key].lost = saved.lost
             if saved.lost.steps:
                 _slips.flag(*plan._run_report(state).warnings)
         with layout.context():

@@ -117,9 +117,8 @@ def check(
         )
 
     arrays = list(closures.constants(program))
-    if closed_over := closures.find(arrays, source.records):
-        if closures.names_data(loss, arrays, data):
-            found.public.append(closures.message("the training data"))
-        else:
-            found.private.append(closed_over)
+    if closures.holds_data(arrays, data):
+        found.public.append(closures.message("the training data"))
+    elif closed_over := closures.find(arrays, source.records):
+        found.private.append(closed_over)
     return found

@@ -39,7 +39,7 @@ def looks_at_one_coin(count, bands=8):
 
 def without_name(report):
     fields = json.loads(report.to_json())
-    new = ("run", "uncounted_steps", "forks", "exact_size")
+    new = ("run", "branch", "uncounted_steps", "forks", "exact_size")
     return jdp.Report.from_json(json.dumps({k: v for k, v in fields.items() if k not in new}))
 
 
@@ -71,7 +71,7 @@ def test_only_a_shared_secret_is_flagged():
     assert compose([finished(secret=1), finished(secret=2)]) == compose([plan(8)] * 2)
     with pytest.warns(jdp.PrivacyWarning, match="the same fixed secret"):
         compose([finished(secret=1), finished(bands=1, secret=1)])
-    with pytest.warns(jdp.PrivacyWarning, match="If it is the same one"):
+    with pytest.warns(jdp.PrivacyWarning, match="If it is the same,"):
         compose([without_name(finished(secret=1)), finished(secret=2)])
 
 

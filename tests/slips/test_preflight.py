@@ -161,6 +161,7 @@ SOUND = {
         nn.BatchNorm(use_running_average=False), view=lambda x: jnp.stack([x, -x])
     ),
     "a public array like the data": (lambda p, e: plain(p, e) + (PUBLIC @ p["w"]).var(),),
+    "an empty array": (lambda p, e: plain(p, e) + (jnp.asarray(X[:0].copy()) @ p["w"]).sum(),),
     "a public mean": (lambda p, e: plain(p, (e[0] - PUBLIC.mean(0), e[1])),),
     "a public table by row number": (
         lambda p, e: plain(p, (e[0], 0)) * jnp.asarray(np.linspace(0, 1, 512))[e[1]],
@@ -195,12 +196,18 @@ def holding(array):
         rng.permutation(X),
         X.mean(0),
         X.std(0),
+        X.max(0),
     ],
     ids=lambda array: f"{array.dtype}{array.shape}",
 )
 def test_a_loss_that_closes_over_the_data_is_flagged(array):
     assert "closes over" in flags(holding(array))
     assert "closes over" in flags(jax.jit(holding(array)))
+
+
+def test_rare_labels_are_recognised():
+    rare = (np.arange(512) % 200 == 7).astype(np.int64)
+    assert "closes over" in flags(holding(rare), data=(X, rare))
 
 
 def test_data_that_is_read_by_record_is_recognised_too():

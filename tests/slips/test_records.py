@@ -190,5 +190,7 @@ def test_what_only_some_frames_can_hold():
         everything(pd.DataFrame({"t": [1.5] * 63 + ["?"]}))
     with pytest.raises(TypeError, match=r"data\['t'\] holds a missing value \(<NA>\) in row 63"):
         everything(pd.DataFrame({"t": pd.array([True] * 63 + [None], "boolean")}))
+    with pytest.raises(ValueError, match="would be rounded"):
+        everything(pd.DataFrame({"id": pd.array([20_000_001] * 63 + [None], "Int64")}))
     with pytest.raises(TypeError, match="collect"):
         everything(pl.DataFrame(COLUMNS).lazy())

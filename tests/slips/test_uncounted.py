@@ -1,6 +1,7 @@
 """Steps that an optimizer state does not count, and the sound loops that only look like them."""
 
 import collections
+import contextlib
 import copy
 import itertools
 import pickle
@@ -61,7 +62,8 @@ def test_a_lookahead_that_resets_the_state_is_flagged(secret):
 def test_a_step_that_drops_its_state_is_flagged_and_composed(secret):
     plan, tx = setup(secret)
     state = tx.init(toy.PARAMS)
-    with pytest.warns(jdp.PrivacyWarning, match="Keep the state that each step returns"):
+    early = pytest.warns(jdp.PrivacyWarning, match="Keep the state that each step returns")
+    with early if secret is None else contextlib.nullcontext():
         for _ in range(50):
             run(state, toy.batches(plan, state), 1)
     with pytest.warns(jdp.PrivacyWarning, match="gave out 50 batches") as caught:
@@ -168,6 +170,9 @@ def test_an_experiment_may_be_repeated_with_its_secret():
     for steps in (STEPS, 5, STEPS):
         state = tx.init(toy.PARAMS)
         assert plan.report(run(state, toy.batches(plan, state), steps)).steps == steps
+    state = tx.init(toy.PARAMS)
+    run(state, toy.batches(plan, state))
+    assert plan.report(run(state, toy.batches(plan, state), 5)).steps == 5
 
 
 def test_the_ledger_is_no_part_of_a_plan_or_a_batch():
@@ -212,3 +217,41 @@ def test_other_extra_arguments_get_no_warning():
     grads, state = toy.grad(toy.PARAMS, toy.first()), tx.init(toy.PARAMS)
     updates, _ = tx.update(grads, state, toy.PARAMS, epoch=3, value=None)
     np.testing.assert_array_equal(toy.flat(updates), toy.flat(toy.once(tx, grads)))
+
+
+def test_an_early_state_is_reported_with_the_steps_that_came_after_it():
+    plan, tx = setup()
+    states = [tx.init(toy.PARAMS)]
+    for batch in toy.batches(plan, states[0]):
+        states.append(step(states[-1], batch))
+    plan.spent(states[-1])
+    with pytest.warns(jdp.PrivacyWarning, match="gave out 4 batches"):
+        assert jdp.accounting.compose([plan.report(states[-5])]) == pytest.approx(plan.epsilon)
+
+
+@pytest.mark.filterwarnings("ignore::jdp.PrivacyWarning")
+def test_once_one_slip_is_flagged_every_step_counts():
+    plan, tx = setup()
+    state = tx.init(toy.PARAMS)
+    run(state, toy.batches(plan, state), 20)
+    for _ in range(STEPS // 4 - 1):
+        state = run(state, batches := toy.batches(plan, state), 4)
+        run(state, batches, 2)
+    report = plan.report(state)
+    assert report.steps + report.uncounted_steps == 20 + 6 * (STEPS // 4 - 1)
+
+
+def test_a_sweep_over_one_list_of_batches_is_flagged_when_it_is_composed():
+    plan, tx = setup()
+    batches = list(toy.batches(plan, start := tx.init(toy.PARAMS)))
+    reports = [plan.report(run(start, batches)) for _ in range(2)]
+    with pytest.warns(jdp.PrivacyWarning, match="the very same batch"):
+        jdp.accounting.compose(reports)
+
+
+def test_shuffling_the_data_of_a_banded_run_is_flagged():
+    plan, tx = setup(bands=2)
+    state = (tx.init(toy.PARAMS)[0]._replace(steps=np.int32(3)),)
+    toy.batches(plan, state), toy.batches(plan, state, (toy.X.copy(), toy.Y))
+    with pytest.warns(jdp.PrivacyWarning, match="needs no shuffling"):
+        toy.batches(plan, state, (toy.X[::-1], toy.Y[::-1]))

@@ -38,7 +38,7 @@ def test_a_layer_added_in_a_banded_run_is_named():
 
 def test_apply_if_finite_around_the_chain_is_named_in_the_first_line():
     grads = toy.grad(toy.PARAMS, toy.first())
-    with pytest.raises(TypeError, match=r"^optax\.apply_if_finite must go after privatize"):
+    with pytest.raises(TypeError, match=r"^optax\.apply_if_finite cannot go around privatize"):
         toy.once(optax.apply_if_finite(optax.chain(toy.private(), optax.sgd(1.0)), 3), grads)
     inside = optax.chain(toy.private(), optax.apply_if_finite(optax.identity(), 3))
     np.testing.assert_array_equal(*(toy.flat(toy.once(t, grads)) for t in (inside, toy.private())))

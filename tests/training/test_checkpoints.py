@@ -134,7 +134,7 @@ def test_a_shared_directory_keeps_its_mode_and_files(tmp_path):
     directory.open()
     directory.begin(1)
     assert directory.arrays(1).parent.stat().st_mode & 0o077 == 0
-    directory.commit(1, {}, 0)
+    directory.commit(1, {}, 0, 0)
     directory.close()
     assert tmp_path.stat().st_mode & 0o777 == 0o755
     assert (tmp_path / "notes.txt").read_text() == "mine"
