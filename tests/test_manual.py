@@ -21,11 +21,22 @@ def code_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
+def blocks_kept(page):
+    """Whether today's page still holds every line of a released page's code, in order."""
+    now = next(p for p in PAGES if p.stem.lower() == page.stem)
+    lines = iter("\n".join(code_of(now)).splitlines())
+    return all(line in lines for line in page.read_text("utf-8").splitlines())
+
+
+# Released programs that today's pages repeat line for line need not run twice.
+RELEASED = [page for page in sorted(ROOT.glob("tests/data/docs-*/*")) if not blocks_kept(page)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES), *RELEASED], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs(page, tmp_path):
     script = tmp_path / "page.py"
-    script.write_text("\n".join([STRICT, *code_of(page)]), "utf-8")
+    script.write_text("\n".join([STRICT, *(code_of(page) or [page.read_text("utf-8")])]), "utf-8")
     env = {**os.environ, "JAX_NUM_CPU_DEVICES": "8", "PYTHONPATH": str(ROOT)}
     run = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True)
     assert run.returncode == 0, run.stderr.decode()

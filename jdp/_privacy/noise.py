@@ -25,7 +25,7 @@ _ROW = 64
 
 # Leaves of up to this many values are drawn together, in whole rows. The pool is not split over
 # devices, so when there are several it takes only vectors that are not split either.
-_POOLED = 2**22
+_POOLED = 2**15
 
 # A Padé approximant of sin(x) / x in powers of x², good to 1e-9 for |x| ≤ π/2.
 _ABOVE = (1, -29593 / 207636, 34911 / 7613320, -479249 / 11511339840)

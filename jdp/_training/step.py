@@ -17,6 +17,9 @@ from jdp._training import sizing
 from jdp._training.constants import trace
 from jdp._training.placement import Placement
 
+# With AVX-512 this nearly halves the time of the noise, and leaves its values as they are.
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+
 
 class Room(NamedTuple):
     """Asks for the largest microbatch with which a batch of `rows` fits in a device's memory."""
@@ -120,11 +123,13 @@ class Step:
             return program._replace(consts=constants)(*args)
 
         layout = jax.tree.map(lambda leaf: leaf.sharding, (params, state))
+        is_cpu = all(device.platform == "cpu" for device in self._placement.replicated.device_set)
         jitted = jax.jit(
             private_step,
             in_shardings=([constant.sharding for constant in constants], *layout, None),
             out_shardings=(*layout, self._placement.replicated),
             donate_argnums=self._donated,
+            compiler_options=_CPU_OPTIONS if is_cpu else None,
         )
         types = list(map(_as_traced, program.consts, constants))
         with self._placement.context():

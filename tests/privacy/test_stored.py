@@ -1,13 +1,17 @@
 """What users stored with the first release still opens. Never regenerate these files."""
 
 import pickle
+import shutil
 from pathlib import Path
 
+import chex
 import flax.serialization
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import tiny_run
 
 import jdp
 
@@ -52,3 +56,41 @@ def test_a_stored_report_opens_and_composes():
     report = jdp.Report.from_json((STORED / "report.json").read_text("utf-8"))
     assert (report.steps, report.bands, report.fixed_secret) == (2, 2, True)
     assert jdp.accounting.compose([report]) == pytest.approx(report.epsilon, rel=0.01)
+
+
+RULES = STORED.with_name("stored-1-rules")
+CASES = {
+    "adaptive": (jdp.Adaptive(0.5), {}),
+    "automatic": (jdp.Automatic(2.0), {}),
+    "per-layer": (jdp.PerLayer({"w": 1.0, "b": 0.5}), {"bands": 3}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_stored_run_under_each_rule_resumes_to_its_stored_result(name, tmp_path):
+    stored = pickle.loads((RULES / f"{name}.pickle").read_bytes())
+    plan, clip, result = stored["plan"], stored["clip"], stored["result"]
+    assert (clip, plan) == (CASES[name][0], tiny_run.make_plan(**CASES[name][1]))
+    assert plan.report(result.opt_state).mechanisms == result.report.mechanisms
+    assert jdp.accounting.compose([result]) == pytest.approx(result.epsilon, rel=1e-3)
+    assert jdp.Report.from_json(result.report.to_json()) == result.report
+
+    adam = jdp.corrected_adam(0.05, 0.1)
+    folder = shutil.copytree(RULES / name, tmp_path / "run")
+    resumed = tiny_run.fit(plan=plan, clip=clip, optimizer=adam, checkpoint_dir=folder)
+    chex.assert_trees_all_close(resumed.params, result.params, rtol=1e-3)
+
+    tx, grad = (
+        optax.chain(plan.privatize(clip, secret=7), adam),
+        jdp.per_example_grad(tiny_run.loss),
+    )
+    update = jax.jit(lambda params, state, batch: tx.update(grad(params, batch), state, params))
+    params, state = stored["midway"]
+    for batch in plan.batches((tiny_run.X, tiny_run.Y), state, multiple_of=16):
+        updates, state = update(params, state, batch)
+        params = optax.apply_updates(params, updates)
+    chex.assert_trees_all_close(params, result.params, rtol=1e-3)
+
+
+def test_a_stored_audit_opens():
+    assert "Audit passed" in str(pickle.loads((RULES / "audit.pickle").read_bytes()))
