@@ -26,6 +26,7 @@ from workloads import WORKLOADS, Workload
 
 import jdp
 from jdp._gradients import cost
+from jdp._training import preflight
 
 VOCABULARY = 1024
 TOKENS_PER_BATCH = 4096
@@ -194,6 +195,24 @@ def loop(size: int, seconds: float) -> dict[str, Any]:
     return {"cells": [f"{whole:.1f}", f"{busy:.1f}", f"{busy / whole:.1%}"]}
 
 
+def checks(model: str, seconds: float) -> dict[str, Any]:
+    """The share of the time to `fit`'s first step that goes into looking for slips."""
+    loss, params, data = WORKLOADS[model]()
+    size, spent, check = len(jax.tree.leaves(data)[0]), [], preflight.check
+    plan = jdp.Plan(dataset_size=size, batch_size=size, steps=1, noise_multiplier=1, delta=1e-6)
+
+    def timed(*args: Any) -> Any:
+        start, found = time.perf_counter(), check(*args)
+        spent.append(time.perf_counter() - start)
+        return found
+
+    start = time.perf_counter()
+    with mock.patch.object(preflight, "check", timed):
+        jdp.fit(loss, params, data, optax.sgd(0.1), plan, clip=1.0, progress=False)
+    whole = time.perf_counter() - start
+    return {"cells": [f"{whole:.2f}", f"{spent[0]:.3f}", f"{spent[0] / (whole - spent[0]):.1%}"]}
+
+
 class Study(NamedTuple):
     measure: Callable[..., dict[str, Any]]  # Called as `measure(*case, seconds)`.
     header: Sequence[str]
@@ -228,6 +247,9 @@ def studies(models: Sequence[str]) -> dict[str, Study]:
         "loop": Study(
             loop, ["Batch", "Step, ms", "Outside the compiled step, ms", "Share"], [(2048,)]
         ),
+        "checks": Study(
+            checks, ["Model", "To the first step, s", "Checks, s", "Added"], [(m,) for m in models]
+        ),
         "sampling": Study(
             sampling,
             ["Batch", "Draw from 1e9 examples, ms (quartiles)"],
@@ -240,7 +262,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies([]))
     parser.add_argument(
-        "--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="in batch and rules"
+        "--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="in some studies"
     )
     parser.add_argument("--seconds", type=float, default=5, help="of timing, for each row")
     args = parser.parse_args(argv)

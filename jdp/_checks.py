@@ -2,12 +2,12 @@
 
 import math
 import numbers
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: object) -> object:
     """Unwraps a concrete NumPy or JAX scalar."""
     if getattr(value, "shape", None) == ():
         try:
@@ -17,40 +17,37 @@ def _scalar(value: Any) -> Any:
     return value
 
 
-def is_infinite(value: object) -> bool:
+def _real(name: str, value: object, kind: str) -> float:
     value = _scalar(value)
-    return isinstance(value, float) and value == math.inf
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be {kind}, but it is {value!r}.")
+    return cast(float, value)
 
 
-def integer(name: str, value: Any, *, minimum: int = 1) -> int:
+def integer(name: str, value: object, *, minimum: int = 1) -> int:
     """Returns `value` as an int, if it is a whole number of at least `minimum`."""
-    value = _scalar(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be an integer, but it is {value!r}.")
-    if not (math.isfinite(value) and value == math.floor(value) and float(value) >= minimum):
-        raise ValueError(f"{name} must be an integer of at least {minimum}, but it is {value!r}.")
-    return int(math.floor(value))  # noqa: RUF046
+    real = _real(name, value, "an integer")
+    if not (math.isfinite(real) and real == int(real) and real >= minimum):
+        raise ValueError(f"{name} must be an integer of at least {minimum}, but it is {real!r}.")
+    return int(real)
 
 
-def number(name: str, value: Any, *, allow_zero: bool = False) -> float:
-    """Returns `value` as a float, if it is finite and positive (or zero, where allowed)."""
-    value = _scalar(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, but it is {value!r}.")
-    result = float(value)
-    if not math.isfinite(result) or result < 0 or (result == 0 and not allow_zero):
+def optional_integer(name: str, value: object) -> int | None:
+    return None if value is None else integer(name, value)
+
+
+def number(name: str, value: object, *, allow_zero: bool = False, allow_inf: bool = False) -> float:
+    """Returns `value` as a float, if it is finite and positive, or else what is allowed."""
+    real = _real(name, value, "a number")
+    if not (0 < real < math.inf or (allow_zero and real == 0) or (allow_inf and real > 0)):
         wanted = "zero or more" if allow_zero else "greater than zero"
-        raise ValueError(f"{name} must be a finite number, {wanted}, but it is {value!r}.")
-    return result
+        raise ValueError(f"{name} must be a finite number, {wanted}, but it is {real!r}.")
+    return float(real)
 
 
-def probability(name: str, value: Any, *, allow_one: bool = False) -> float:
+def probability(name: str, value: object, *, allow_one: bool = False) -> float:
     """Returns `value` as a float, if it lies in (0, 1), or in (0, 1] where allowed."""
-    value = _scalar(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, but it is {value!r}.")
-    result = float(value)
-    if not (0 < result < 1 or (allow_one and result == 1)):
-        interval = "(0, 1]" if allow_one else "(0, 1)"
-        raise ValueError(f"{name} must lie in {interval}, but it is {value!r}.")
-    return result
+    real = _real(name, value, "a number")
+    if not (0 < real < 1 or (allow_one and real == 1)):
+        raise ValueError(f"{name} must lie in (0, 1{']' if allow_one else ')'}, but it is {real}.")
+    return float(real)

@@ -10,6 +10,13 @@ class PrivacyWarning(UserWarning):
     """A slip that may void the guarantee or waste the budget. Its text gives the cause and the fix.
 
     To stop at the first one, call `warnings.simplefilter("error", jdp.PrivacyWarning)`.
+
+    Example:
+        >>> import warnings, jdp
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     _ = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=0.01)
+        >>> caught[0].category is jdp.PrivacyWarning
+        True
     """
 
     __module__ = "jdp"

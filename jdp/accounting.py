@@ -6,31 +6,70 @@ for shuffled batches of a fixed size, whose true ε can be several times larger.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 from jdp import _checks, _slips
-from jdp._privacy import accountant, branches
+from jdp._privacy import composition
+from jdp._privacy.accounting import accountant
+from jdp._privacy.accounting.events import Gaussian
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report
+from jdp._training.fit import FitResult
 
 __all__ = ["compose", "epsilon", "noise_multiplier"]
 
 
 def epsilon(*, sampling_rate: float, noise_multiplier: float, steps: int, delta: float) -> float:
-    """An upper bound on ε at `delta`, for adding or removing one example."""
-    event = accountant.Event(sampling_rate, noise_multiplier, steps)
-    return accountant.bound([event], delta).epsilon
+    """The privacy of `privatize` on Poisson batches.
+
+    Args:
+        sampling_rate: The chance that a record enters a batch.
+        noise_multiplier: σ, as `privatize` takes it.
+        steps: The number of updates.
+        delta: δ.
+
+    Returns:
+        An upper bound on ε at `delta`, for adding or removing one example.
+
+    Example:
+        >>> import jdp
+        >>> settings = {"sampling_rate": 0.01, "steps": 1000, "delta": 1e-5}
+        >>> round(jdp.accounting.epsilon(noise_multiplier=1, **settings), 2)
+        1.83
+
+    References:
+        Doroshenko et al., Connect the Dots, arXiv:2207.04380.
+    """
+    return accountant.bound([Gaussian(sampling_rate, noise_multiplier, steps)], delta).epsilon
 
 
 def noise_multiplier(*, sampling_rate: float, epsilon: float, steps: int, delta: float) -> float:
-    """A noise multiplier whose ε is at most `epsilon`, and within 1% of it."""
+    """The noise that `privatize` needs on Poisson batches.
+
+    Args:
+        sampling_rate: The chance that a record enters a batch.
+        epsilon: The target.
+        steps: The number of updates.
+        delta: δ.
+
+    Returns:
+        A σ whose ε is at most the target, and within 1% of it.
+
+    Example:
+        >>> import jdp
+        >>> settings = {"sampling_rate": 0.01, "steps": 1000, "delta": 1e-5}
+        >>> round(jdp.accounting.noise_multiplier(epsilon=1.83, **settings), 2)
+        1.0
+
+    References:
+        Doroshenko et al., Connect the Dots, arXiv:2207.04380.
+    """
     rate = _checks.probability("sampling_rate", sampling_rate, allow_one=True)
     steps, delta = _checks.integer("steps", steps), _checks.probability("delta", delta)
     accountant.check_needs_noise(rate, steps, delta)
-    return accountant.calibrate(sampling_rate=rate, steps=steps, epsilon=epsilon, delta=delta)
+    return accountant.calibrate(lambda sigma: [Gaussian(rate, sigma, steps)], epsilon, delta)
 
 
-def compose(runs: Iterable[Any], *, delta: float | None = None) -> float:
+def compose(runs: Iterable[Plan | Report | FitResult], *, delta: float | None = None) -> float:
     """One ε for several runs on the same data, which is less than the sum of theirs.
 
     Args:
@@ -38,16 +77,29 @@ def compose(runs: Iterable[Any], *, delta: float | None = None) -> float:
             that were taken, and any `uncounted_steps`. Their warnings are given again.
         delta: The δ of the whole. By default the one that all the runs share.
 
+    Returns:
+        An upper bound on their ε together.
+
     Guarantee:
         Plans count as separate runs, so give branches of one run as reports. It holds if no two
         runs share a fixed secret or a batch, and their rates, multipliers and numbers of steps were
         not chosen by looking at each other's results.
+
+    Example:
+        >>> import jdp
+        >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+        >>> 3 < jdp.accounting.compose([plan, plan]) < 6
+        True
+
+    References:
+        Doroshenko et al., Connect the Dots, arXiv:2207.04380.
     """
     if not isinstance(runs, Iterable):
         raise TypeError(f"runs must be a list of plans or reports, not a {type(runs).__name__}.")
-    settings = [run if isinstance(run, Plan) else getattr(run, "report", run) for run in runs]
-    if not settings or not all(isinstance(run, Plan | Report) for run in settings):
-        kinds = [type(run).__name__ for run in settings]
+    given = [run if isinstance(run, Plan) else getattr(run, "report", run) for run in runs]
+    settings = [run for run in given if isinstance(run, Plan | Report)]
+    if not given or len(settings) < len(given):
+        kinds = [type(run).__name__ for run in given]
         raise TypeError(f"runs must hold plans, reports or results of fit, but it holds {kinds}.")
     if len({run.unit for run in settings}) > 1:
         raise ValueError("runs mixes examples and users as the unit, so they have no one ε.")
@@ -57,6 +109,6 @@ def compose(runs: Iterable[Any], *, delta: float | None = None) -> float:
     delta = deltas[0] if delta is None else _checks.probability("delta", delta)
     reports = [run for run in settings if isinstance(run, Report)]
     passed_on = dict.fromkeys(warning for report in reports for warning in report.warnings)
-    _slips.flag(*branches.shared_noise(reports), *passed_on)
-    planned = [run._event(run.steps) for run in settings if isinstance(run, Plan)]
-    return accountant.bound([*planned, *branches.events(reports)], delta).epsilon
+    _slips.flag(*composition.shared_noise(reports), *passed_on)
+    planned = [run.report() for run in settings if isinstance(run, Plan)]
+    return accountant.bound(list(composition.events([*planned, *reports])), delta).epsilon

@@ -4,17 +4,17 @@ These are ordinary derivatives: nothing here is private.
 """
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jdp._types import Function, PyTree
+
 __all__ = ["gradient", "hessian_vector_product"]
 
 
-def gradient(f: Callable[..., Any]) -> Callable[..., Any]:
+def gradient(f: Function) -> Function:
     """Returns `g(*points)`, the gradient of `f` with respect to all of its arguments.
 
     `g` is compiled once for each set of shapes and dtypes. If any point is float64 or complex128,
@@ -29,10 +29,15 @@ def gradient(f: Callable[..., Any]) -> Callable[..., Any]:
     Returns:
         A function whose result is made of NumPy arrays, grouped like its arguments: one result for
         one argument, and a tuple for several. An argument that `f` doesn't use gets zeros.
+
+    Example:
+        >>> import numpy as np, jdp
+        >>> jdp.autodiff.gradient(lambda x: x @ x)(np.array([1.0, 2.0]))
+        array([2., 4.])
     """
     compiled = jax.jit(_ascent_direction(f))
 
-    def g(*points: Any) -> Any:
+    def g(*points: PyTree) -> PyTree:
         if not points:
             raise TypeError("The gradient takes one point for each argument of f, but got none.")
         return _run(compiled, _as_point(points))
@@ -40,7 +45,7 @@ def gradient(f: Callable[..., Any]) -> Callable[..., Any]:
     return g
 
 
-def hessian_vector_product(f: Callable[..., Any]) -> Callable[..., Any]:
+def hessian_vector_product(f: Function) -> Function:
     """Returns `h(*points, *directions)`, the derivative of `gradient(f)` along the directions.
 
     The cross terms between arguments are included, and the Hessian is never formed. Compilation,
@@ -53,11 +58,16 @@ def hessian_vector_product(f: Callable[..., Any]) -> Callable[..., Any]:
         A function of the points followed by one direction for each. A direction has the nesting
         and the shapes of its point, and is cast to its dtypes. The result is grouped as in
         `gradient`.
+
+    Example:
+        >>> import numpy as np, jdp
+        >>> jdp.autodiff.hessian_vector_product(lambda x: x @ x)(np.ones(2), np.array([1.0, 0]))
+        array([2., 0.])
     """
     ascent = _ascent_direction(f)
     compiled = jax.jit(lambda points, directions: jax.jvp(ascent, (points,), (directions,))[1])
 
-    def h(*arguments: Any) -> Any:
+    def h(*arguments: PyTree) -> PyTree:
         count, odd = divmod(len(arguments), 2)
         if odd or not count:
             raise TypeError(
@@ -70,14 +80,14 @@ def hessian_vector_product(f: Callable[..., Any]) -> Callable[..., Any]:
     return h
 
 
-def _ascent_direction(f: Callable[..., Any]) -> Callable[[tuple], tuple]:
+def _ascent_direction(f: Function) -> Function:
     if not callable(f):
         raise TypeError(f"f must be a function, but it is {f!r}.")
     grad = jax.grad(lambda points: f(*points))
     return lambda points: jax.tree.map(jnp.conj, grad(points))
 
 
-def _run(compiled: Callable[..., tuple], *arguments: tuple) -> Any:
+def _run(compiled: Function, *arguments: PyTree) -> PyTree:
     wide = any(x.dtype in (np.float64, np.complex128) for x in jax.tree.leaves(arguments))
     with jax.enable_x64(True) if wide else contextlib.nullcontext():
         # A copy, since optimizers write into their gradients and a view would be read-only.
@@ -85,7 +95,7 @@ def _run(compiled: Callable[..., tuple], *arguments: tuple) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _as_array(value: Any) -> np.ndarray:
+def _as_array(value: object) -> np.ndarray:
     array = np.asarray(value)
     if jnp.issubdtype(array.dtype, jnp.integer):
         return array.astype(np.float64)
@@ -94,10 +104,10 @@ def _as_array(value: Any) -> np.ndarray:
     return array
 
 
-def _as_point(tree: Any) -> Any:
+def _as_point(tree: PyTree) -> PyTree:
     """Converts the leaves to NumPy, and enters the list subclasses that JAX takes for leaves."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> PyTree:
         if isinstance(leaf, list | tuple):
             return _as_point(list(leaf) if isinstance(leaf, list) else tuple(leaf))
         return _as_array(leaf)
@@ -105,7 +115,7 @@ def _as_point(tree: Any) -> Any:
     return jax.tree.map(convert, tree)
 
 
-def _as_direction(direction: Any, point: Any, name: str) -> Any:
+def _as_direction(direction: PyTree, point: PyTree, name: str) -> PyTree:
     """Gives `direction` the containers and dtypes of `point`. A list may stand for a tuple."""
     if isinstance(point, np.ndarray):
         array = _as_array(direction)

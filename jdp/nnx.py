@@ -1,14 +1,14 @@
 """Flax NNX modules for `jdp.bilinear`, `jdp.gather` and `jdp.affine`."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.nn import initializers
-from jax.typing import ArrayLike, DTypeLike
 
-from jdp import _checks, _ops
+from jdp import _ops
 from jdp._ops import layers
+from jdp._types import Array, ArrayLike, DTypeLike
 
 try:
     from flax import nnx
@@ -36,6 +36,12 @@ class Bilinear(nnx.Module):
         weight_init: The weight's initializer. By default its variance is `1 / (in1 * in2)`.
         bias_init: The bias's initializer.
         rngs: The source of the initializers' keys.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp.nnx
+        >>> from flax import nnx
+        >>> jdp.nnx.Bilinear(2, 3, 4, rngs=nnx.Rngs(0))(jnp.ones(2), jnp.ones(3)).shape
+        (4,)
     """
 
     def __init__(
@@ -51,18 +57,15 @@ class Bilinear(nnx.Module):
         bias_init: initializers.Initializer = initializers.zeros,
         rngs: nnx.Rngs,
     ) -> None:
-        shape = (
-            _checks.integer("out_features", out_features),
-            _checks.integer("in1_features", in1_features),
-            _checks.integer("in2_features", in2_features),
+        shape = layers.sizes(
+            out_features=out_features, in1_features=in1_features, in2_features=in2_features
         )
         self.dtype = dtype
         self.weight = nnx.Param(weight_init(rngs.params(), shape, param_dtype))
-        self.bias = nnx.data(
-            nnx.Param(bias_init(rngs.params(), shape[:1], param_dtype)) if use_bias else None
-        )
+        bias = nnx.Param(bias_init(rngs.params(), shape[:1], param_dtype)) if use_bias else None
+        self.bias = nnx.data(bias)
 
-    def __call__(self, x1: ArrayLike, x2: ArrayLike) -> jax.Array:
+    def __call__(self, x1: ArrayLike, x2: ArrayLike) -> Array:
         """Maps `[..., in1_features]` and `[..., in2_features]` to `[..., out_features]`."""
         bias = None if self.bias is None else self.bias[...]
         return _ops.bilinear(*layers.cast(self.dtype, x1, x2, self.weight[...], bias))
@@ -78,6 +81,12 @@ class Gather(nnx.Module):
         param_dtype: The dtype of the weight.
         weight_init: The weight's initializer. By default its variance is `1 / features`.
         rngs: The source of the initializer's key.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp.nnx
+        >>> from flax import nnx
+        >>> jdp.nnx.Gather(10, 4, rngs=nnx.Rngs(0))(jnp.array([1, 7])).shape
+        (2, 4)
     """
 
     def __init__(
@@ -90,14 +99,11 @@ class Gather(nnx.Module):
         weight_init: initializers.Initializer = layers.gather_init,
         rngs: nnx.Rngs,
     ) -> None:
-        shape = (
-            _checks.integer("num_embeddings", num_embeddings),
-            _checks.integer("features", features),
-        )
+        shape = layers.sizes(num_embeddings=num_embeddings, features=features)
         self.dtype = dtype
         self.weight = nnx.Param(weight_init(rngs.params(), shape, param_dtype))
 
-    def __call__(self, indices: Any) -> jax.Array:
+    def __call__(self, indices: ArrayLike | Sequence[object]) -> Array:
         """Maps integers of shape `[...]` to rows of shape `[..., features]`."""
         return jnp.asarray(_ops.gather(self.weight[...], indices), self.dtype)
 
@@ -114,6 +120,12 @@ class Affine(nnx.Module):
         weight_init: The weight's initializer.
         bias_init: The bias's initializer.
         rngs: The source of the initializers' keys.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp.nnx
+        >>> from flax import nnx
+        >>> jdp.nnx.Affine(3, rngs=nnx.Rngs(0))(jnp.ones((2, 3))).shape
+        (2, 3)
     """
 
     def __init__(
@@ -128,15 +140,13 @@ class Affine(nnx.Module):
         bias_init: initializers.Initializer = initializers.zeros,
         rngs: nnx.Rngs,
     ) -> None:
-        shape = (_checks.integer("num_features", num_features),)
-        self.axis = axis
-        self.dtype = dtype
+        shape = layers.sizes(num_features=num_features)
+        self.axis, self.dtype = axis, dtype
         self.weight = nnx.Param(weight_init(rngs.params(), shape, param_dtype))
-        self.bias = nnx.data(
-            nnx.Param(bias_init(rngs.params(), shape, param_dtype)) if use_bias else None
-        )
+        bias = nnx.Param(bias_init(rngs.params(), shape, param_dtype)) if use_bias else None
+        self.bias = nnx.data(bias)
 
-    def __call__(self, x: ArrayLike) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> Array:
         """Scales and shifts each channel of `x`."""
         bias = None if self.bias is None else self.bias[...]
         inputs, scale, shift = layers.cast(self.dtype, x, self.weight[...], bias)

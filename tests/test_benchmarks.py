@@ -167,11 +167,14 @@ def test_partial_runs_merge_into_one_table_file_and_chart(tmp_path, capsys):
     assert "other hardware" in capsys.readouterr().err
 
 
+SMALL = {"loop": (8,), "microbatches": (8,), "sequence": (8, 2), "depth": (1,), "batch": ("cnn", 8)}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", studies.studies([]))
-def test_the_first_case_of_each_study_fills_its_row(name):
+def test_a_case_of_each_study_fills_its_row(name):
     study = studies.studies(["cnn"])[name]
-    case = study.cases[0]
+    case = SMALL.get(name, study.cases[0])
     assert len(case) + len(study.measure(*case, 0)["cells"]) == len(study.header)
 
 

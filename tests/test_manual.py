@@ -1,4 +1,4 @@
-"""Runs the code in the README, the docs and the notebooks, and checks the reference page."""
+"""Runs the code in the README, the docs and the notebooks."""
 
 import os
 import re
@@ -9,8 +9,6 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
-
-import jdp
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -58,10 +56,3 @@ def test_a_notebook_runs_and_plots(path, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_reference_has_every_public_name():
-    text = (ROOT / "docs/reference.md").read_text("utf-8")
-    modules = (jdp.accounting, jdp.autodiff)
-    names = [*jdp.__all__, *(f"{m.__name__[4:]}.{name}" for m in modules for name in m.__all__)]
-    assert [name for name in names if not re.search(rf"`{name}\b", text)] == []

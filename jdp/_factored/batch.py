@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.tree_util import GetAttrKey
 
-Array = jax.Array | np.ndarray
+from jdp._types import AnyArray, Array, Examples, PyTree
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -21,25 +20,25 @@ class Origin:
     it further with zeros, can treat all its leaves alike.
     """
 
-    ids: Array
+    ids: AnyArray
     """uint32 [B, 2]: each record's position plus one, low word first. Zero in the padding."""
-    stamp: Array
+    stamp: AnyArray
     """uint32 [B, words]: the same in every row; see `jdp._privacy.stamps`."""
-    seed: Array
+    seed: AnyArray
     """uint32 [B, 2]: the same in every row; secret randomness for the model's keys."""
     plan: str
     """The fingerprint of the plan."""
     on_use: Callable[[], None] | None = dataclasses.field(default=None, compare=False)
     """Tells the plan that the batch was flattened, as it is on its way into any step."""
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Array]], str]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, AnyArray]], str]:
         if self.on_use is not None:
             self.on_use()
         names = ("ids", "stamp", "seed")
         return [(GetAttrKey(name), getattr(self, name)) for name in names], self.plan
 
     @classmethod
-    def tree_unflatten(cls, plan: str, arrays: Sequence[Array]) -> "Origin":
+    def tree_unflatten(cls, plan: str, arrays: Sequence[AnyArray]) -> "Origin":
         ids, stamp, seed = arrays
         return cls(ids, stamp, seed, plan)
 
@@ -48,7 +47,7 @@ class Origin:
         return Origin, (*(array for _, array in entries), plan)
 
     @property
-    def sampled(self) -> jax.Array:
+    def sampled(self) -> Array:
         """Which rows hold a record."""
         return jnp.any(self.ids != 0, axis=-1)
 
@@ -58,19 +57,37 @@ class Origin:
 class Batch:
     """Examples with a mask. Rows whose mask is false contribute nothing.
 
-    Attributes:
-        examples: A pytree of arrays with a leading example axis.
-        mask: One boolean for each row.
+    Args:
+        examples: A pytree of arrays shaped [B, ...].
+        mask: Booleans shaped [B].
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> batch = jdp.Batch(x, jnp.array([True, False]))
+        >>> print(jdp.norms(jdp.per_example_grad(jnp.vdot)(w, batch)))
+        [5. 0.]
     """
 
-    examples: Any
-    mask: Any
+    examples: Examples
+    mask: AnyArray
     _origin: Origin | None = dataclasses.field(default=None, repr=False)
 
-    def replace(self, **changes: Any) -> "Batch":
-        """Returns a copy with other `examples` or `mask`, which its plan still accepts.
+    def replace(self, **changes: PyTree) -> "Batch":
+        """A copy that the batch's plan still accepts.
 
-        Row i of the new examples must depend on row i of the old ones alone.
+        Args:
+            **changes: Other `examples` or `mask`. Row i must depend on the old row i alone, so draw
+                anything random in the loss, from its key.
+
+        Returns:
+            The new batch.
+
+        Example:
+            >>> import jax.numpy as jnp, jdp
+            >>> batch = jdp.Batch(jnp.ones(2), jnp.ones(2, bool))
+            >>> print(batch.replace(examples=2 * batch.examples).examples)
+            [2. 2.]
         """
         return dataclasses.replace(self, **changes)
 
@@ -87,7 +104,7 @@ class Batch:
 class Records:
     """The records of each user in a batch. Their losses are averaged before clipping."""
 
-    values: Any
+    values: Examples
     """A pytree of arrays shaped [users, records, ...]."""
-    mask: Any
+    mask: AnyArray
     """Booleans shaped [users, records]."""

@@ -14,19 +14,21 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
 from jdp._factored import units
 from jdp._factored.patches import Patches
+from jdp._types import Array, DTypeLike, Shape
 
-Term = tuple[jax.Array, ...]
-Product = Callable[[jax.Array, jax.Array, lax.DotDimensionNumbers], jax.Array]
+Term = tuple[Array, ...]
+Product = Callable[[Array, Array, lax.DotDimensionNumbers], Array]
 
+_EXACT = lax.Precision.HIGHEST
 STACK = -1
 """The owner of an axis that all the factors of a term share."""
 
@@ -74,14 +76,12 @@ class Gradient:
     """One parameter's per-example gradients: `dense`, or the sum of `blocks` and `common`."""
 
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    dense: Any = None
+    dense: Array | None = None
     blocks: tuple[Block, ...] = ()
     """Their windows do not overlap."""
-    common: Any = None
+    common: Array | None = None
     """A part that is the same for every example, such as weight decay. It has no example axis."""
-    precision: lax.Precision = dataclasses.field(
-        default=lax.Precision.HIGHEST, metadata={"static": True}
-    )
+    precision: lax.Precision = dataclasses.field(default=_EXACT, metadata={"static": True})
     """What the model asked of the products that the blocks stand for."""
     looped: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether a loop stacked `dense`, so that its examples are the second axis in memory."""
@@ -106,14 +106,14 @@ class Gradient:
         return units.FLOAT32[self.precision]
 
 
-def is_index(factor: jax.Array) -> bool:
+def is_index(factor: Array) -> bool:
     return bool(jnp.issubdtype(factor.dtype, jnp.integer))
 
 
-def _row_products(factors: Sequence[jax.Array]) -> jax.Array:
+def _row_products(factors: Sequence[Array]) -> Array:
     """The Kronecker product of the factors, position by position, in at least float32."""
 
-    def pair(left: jax.Array, right: jax.Array) -> jax.Array:
+    def pair(left: Array, right: Array) -> Array:
         product = widen(left)[..., :, None] * widen(right)[..., None, :]
         return product.reshape(*left.shape[:-1], left.shape[-1] * right.shape[-1])
 
@@ -126,7 +126,7 @@ def largest(term: Term) -> int:
 
 
 def at_precision(precision: lax.PrecisionLike) -> Product:
-    def product(left: jax.Array, right: jax.Array, axes: lax.DotDimensionNumbers) -> jax.Array:
+    def product(left: Array, right: Array, axes: lax.DotDimensionNumbers) -> Array:
         dtype = jnp.promote_types(left.dtype, right.dtype)
         return lax.dot_general(left.astype(dtype), right.astype(dtype), axes, precision)
 
@@ -144,7 +144,7 @@ def _plan(term: Term, layout: Layout) -> tuple[bool, list[int]]:
     return False, [*(k for k in range(len(term)) if k != last), last]
 
 
-def contract(term: Term, layout: Layout, product: Product) -> jax.Array:
+def contract(term: Term, layout: Layout, product: Product) -> Array:
     """Sums a term whose factors are [G, B, T, ...] over examples and positions, for `arrange`."""
     by_rows, (*others, last) = _plan(term, layout)
     if by_rows:
@@ -156,7 +156,7 @@ def contract(term: Term, layout: Layout, product: Product) -> jax.Array:
     if not others:
         return right.sum((1, 2))
 
-    def spelled(k: int) -> jax.Array:
+    def spelled(k: int) -> Array:
         is_hot = is_index(term[k])
         return jax.nn.one_hot(term[k], layout.size(k), dtype=right.dtype) if is_hot else term[k]
 
@@ -173,19 +173,19 @@ def _places(layout: Layout, order: Sequence[int]) -> list[int]:
     return [p for owner in (STACK, *order) for p, other in enumerate(owners) if other == owner]
 
 
-def arrange(total: jax.Array, term: Term, layout: Layout) -> jax.Array:
+def arrange(total: Array, term: Term, layout: Layout) -> Array:
     """What `contract` gave for a term, in the shape of its window."""
     places = _places(layout, _plan(term, layout)[1])
     total = total.reshape([layout.segments[place][1] for place in places])
     return total.transpose([places.index(p) for p in range(len(places))]).reshape(layout.shape)
 
 
-def term_sum(term: Term, layout: Layout, product: Product) -> jax.Array:
+def term_sum(term: Term, layout: Layout, product: Product) -> Array:
     """One example's term, whose factors are [G, T, ...], in the shape of its window."""
     return arrange(contract(tuple(f[:, None] for f in term), layout, product), term, layout)
 
 
-def split_window(array: jax.Array, layout: Layout, order: Sequence[int]) -> jax.Array:
+def split_window(array: Array, layout: Layout, order: Sequence[int]) -> Array:
     """An array's window, with an axis for the stack and one for each factor in `order`."""
     window = lax.slice(array, layout.start, list(map(operator.add, layout.start, layout.shape)))
     window = window.reshape([size for _, size in layout.segments])
@@ -193,46 +193,39 @@ def split_window(array: jax.Array, layout: Layout, order: Sequence[int]) -> jax.
     return window.transpose(_places(layout, order)).reshape(sizes)
 
 
-def assemble(
-    windows: Sequence[tuple[Layout, jax.Array]], shape: tuple[int, ...], dtype: Any
-) -> jax.Array:
+def assemble(windows: Sequence[tuple[Layout, Array]], shape: Shape, dtype: DTypeLike) -> Array:
     """Adds up windows into an array of the given shape."""
     parts = []
     for layout, value in windows:
         edges = zip(layout.start, layout.shape, shape, strict=True)
         padding = [(start, full - start - size, 0) for start, size, full in edges]
-        value = value.astype(dtype)
-        parts.append(value if layout.shape == shape else lax.pad(value, dtype.type(0), padding))
+        value, zero = value.astype(dtype), np.dtype(dtype).type(0)
+        parts.append(value if layout.shape == shape else lax.pad(value, zero, padding))
     return functools.reduce(operator.add, parts) if parts else jnp.zeros(shape, dtype)
 
 
-def widen(factor: jax.Array) -> jax.Array:
+def widen(factor: Array) -> Array:
     """Casts a float array to at least float32."""
     return factor if is_index(factor) or factor.itemsize >= 4 else factor.astype(jnp.float32)
 
 
-def expand(gradient: Gradient, examples: int, dtype: Any) -> jax.Array:
+def multiply_out(like: Gradient, blocks: list[Block], product: Product, dtype: DTypeLike) -> Array:
+    """One example's gradient, from its blocks in full."""
+    windows = [(b.layout, term_sum(term, b.layout, product)) for b in blocks for term in b.terms]
+    total = assemble(windows, like.shape, dtype)
+    return total if like.common is None else total + like.common.astype(dtype)
+
+
+def expand(gradient: Gradient, examples: int, dtype: DTypeLike) -> Array:
     """The gradients as one array [B, *shape]."""
     if gradient.dense is not None:
         return gradient.dense.astype(dtype)
-
-    exact = at_precision(lax.Precision.HIGHEST)
-
-    def one(blocks: tuple[Block, ...]) -> jax.Array:
-        windows = [
-            (block.layout, term_sum(tuple(map(widen, term)), block.layout, exact))
-            for block in blocks
-            for term in block.terms
-        ]
-        total = assemble(windows, gradient.shape, working_dtype(dtype))
-        if gradient.common is not None:
-            total = total + gradient.common.astype(total.dtype)
-        return total.astype(dtype)
-
-    return jax.vmap(one, axis_size=examples)(tuple(b.in_full() for b in gradient.blocks))
+    exact, wide = at_precision(_EXACT), working_dtype(dtype)
+    one = jax.vmap(lambda blocks: multiply_out(gradient, blocks, exact, wide), axis_size=examples)
+    return one(jax.tree.map(widen, [block.in_full() for block in gradient.blocks])).astype(dtype)
 
 
-def working_dtype(*dtypes: Any) -> Any:
+def working_dtype(*dtypes: DTypeLike) -> "np.dtype[np.generic]":
     """The dtype of norms, sums and noise: float64 if any of `dtypes` is, and float32 otherwise."""
     wide = any(jnp.dtype(dtype).itemsize > 4 for dtype in dtypes)
     return jnp.dtype(jnp.float64 if wide else jnp.float32)

@@ -11,13 +11,13 @@ import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jdp._factored import rounding
 from jdp._factored.grams import BlockGrams, Grams, Inner
 from jdp._factored.units import FLOAT16, Unit
+from jdp._types import Array
 
 # A norm may fall this far short of its upper bound, so that ordinary norms stay exact.
 _TOLERANCE = 1.00075
@@ -33,58 +33,61 @@ _LEAST_SHARE_IN_ROUNDINGS = 128
 _SCALING_ROUNDINGS = 16
 
 
+Swap = Array | None
+
+
 class Size(NamedTuple):
     """With a coefficient c, an example adds at most `c · reach + dust` to the sum."""
 
-    norm: jax.Array
+    norm: Array
     """The gradient's norm. It is not finite if an entry is not, or if it is out of range."""
-    reach: jax.Array
-    dust: jax.Array
+    reach: Array
+    dust: Array
     """What underflow can do, whatever c is. While c · dust ≤ 0.1, no operand overflows."""
 
 
 class Advice(NamedTuple):
     """What the weighted sum needs to know of a term."""
 
-    swap: jax.Array | None
+    swap: Swap
     """[G, B]: where the coefficient must go into the wider of two factors."""
-    lengths: list[jax.Array]
+    lengths: list[Array]
     """In float16, [G, B, T] for each factor, the widest last."""
 
 
 class _Term(NamedTuple):
-    lengths: list[jax.Array]
-    weight: jax.Array
+    lengths: list[Array]
+    weight: Array
     """The product of the lengths, over the sum of these for the whole gradient."""
 
 
 class _Square(NamedTuple):
     """Squared quantities of a block, [B], which add up over blocks."""
 
-    norm: jax.Array
-    error: jax.Array
-    span: jax.Array
+    norm: Array
+    error: Array
+    span: Array
     """The norm if all the positions that add into the same entries pointed the same way."""
-    exposed: jax.Array
+    exposed: Array
     """The norm of the sum's error, per unit of relative error in the factor that is rounded."""
 
 
-def _add(arrays: Iterable[jax.Array]) -> jax.Array:
+def _add(arrays: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, arrays)
 
 
-def _times(arrays: Iterable[jax.Array]) -> jax.Array:
+def _times(arrays: Iterable[Array]) -> Array:
     return functools.reduce(operator.mul, arrays)
 
 
-def _by_example(array: jax.Array) -> jax.Array:
+def _by_example(array: Array) -> Array:
     """Sums [G, B, ...] to [B]."""
     if len(array) == 1:
         return rounding.total(array[0], 1)
     return rounding.total(lax.optimization_barrier(array.swapaxes(0, 1)), 1)
 
 
-def _squares(inner: Inner) -> jax.Array:
+def _squares(inner: Inner) -> Array:
     if inner.products.ndim == 3:
         return inner.products
     *lead, positions, _ = inner.products.shape
@@ -92,22 +95,22 @@ def _squares(inner: Inner) -> jax.Array:
     return lax.slice_in_dim(flat, 0, None, positions + 1, axis=2)
 
 
-def _lengths(inner: Inner) -> jax.Array:
+def _lengths(inner: Inner) -> Array:
     if inner.floor is None:
         return _squares(inner)
     return jnp.sqrt(_squares(inner) + inner.floor) if inner.scale is None else inner.scale
 
 
 def _pair(
-    inners: list[Inner], left: _Term, right: _Term, addition: jax.Array
-) -> tuple[jax.Array, jax.Array, dict[int, jax.Array]]:
+    inners: list[Inner], left: _Term, right: _Term, addition: Array
+) -> tuple[Array, Array, dict[int, Array]]:
     """Two terms' inner product, a bound on its error, and each rounded factor's mass, as [G, B].
 
     A factor's mass is what the inner product would be at most, whatever the directions of the other
     float factors.
     """
 
-    def total(matrix: jax.Array) -> jax.Array:
+    def total(matrix: Array) -> Array:
         # The choice changes nothing, but keeps a CPU from a fused kernel that is 30 times slower.
         weight = right.weight[..., None, :]
         return (left.weight * jnp.where(weight == 0, 0, matrix * weight).sum(-1)).sum(-1)
@@ -120,7 +123,7 @@ def _pair(
     exact = [jnp.abs(cosine) for k, cosine in enumerate(cosines) if k not in errors]
     masses = {k: total(_times([jnp.abs(cosines[k]) + e, *exact])) for k, e in errors.items()}
 
-    def least(without: int | None) -> jax.Array:
+    def least(without: int | None) -> Array:
         others = [mass for k, mass in masses.items() if k != without]
         if others:
             return functools.reduce(jnp.minimum, others)
@@ -145,13 +148,11 @@ def _orthogonal(inners: list[Inner], term: _Term) -> _Square:
     return _Square(square, error, span, span if len(shares) > 1 else jnp.zeros_like(span))
 
 
-def _block(
-    block: BlockGrams, terms: list[_Term], unit: Unit
-) -> tuple[_Square, list[jax.Array | None]]:
+def _block(block: BlockGrams, terms: list[_Term], unit: Unit) -> tuple[_Square, list[Swap]]:
     if block.own[0][0].products.ndim == 3:
         return _orthogonal(block.own[0], terms[0]), [None]
     addition, parts, exposed = unit.addition_error(), [], []
-    swaps: list[jax.Array | None] = []
+    swaps: list[Swap] = []
     for inners, term in zip(block.own, terms, strict=True):
         square, error, masses = _pair(inners, term, term, addition)
         parts.append((square, error))
@@ -172,7 +173,7 @@ def _block(
     return _Square(*map(_by_example, (square, error, span, most))), swaps
 
 
-def _with_common(found: _Square, grams: Grams, scale: jax.Array, unit: Unit) -> _Square:
+def _with_common(found: _Square, grams: Grams, scale: Array, unit: Unit) -> _Square:
     assert grams.common is not None
     common, nearest = grams.common, rounding.unit(scale.dtype)
     weight = common.scale / scale
@@ -188,7 +189,7 @@ def _with_common(found: _Square, grams: Grams, scale: jax.Array, unit: Unit) -> 
     return _Square(square, found.error + error, (span + size) ** 2, found.exposed)
 
 
-def _dust(inners: list[Inner], lengths: list[jax.Array], root_size: jax.Array) -> jax.Array:
+def _dust(inners: list[Inner], lengths: list[Array], root_size: Array) -> Array:
     """Each operation can flush an entry to zero, which all factors but one may then magnify."""
     pairs = zip(inners, lengths, strict=True)
     gains = [jnp.maximum(length, 1) for inner, length in pairs if inner.floor is not None]
@@ -226,15 +227,11 @@ def size(grams: Grams, unit: Unit) -> tuple[Size, list[Advice]]:
     allowance = unit.operand_error() * jnp.sqrt(found.exposed)
     allowance += (depth + _SCALING_ROUNDINGS) * unit.addition_error() * jnp.sqrt(found.span)
     reach = jnp.maximum(norm, (upper + _HEADROOM * allowance) / _TOLERANCE)
-    dust = _add(
-        _dust(*pair, jnp.asarray(grams.root_size)) for pair in zip(own, lengths, strict=True)
-    )
+    dust = _add(map(_dust, own, lengths, itertools.repeat(jnp.asarray(grams.root_size))))
 
     # The floors under the lengths would give a gradient of zeros a norm.
     used = (_times((_squares(inner) != 0).astype(dtype) for inner in inners) for inners in own)
     is_zero = (_add(map(_by_example, used)) == 0) & (common is None or common.length == 0)
     norm = jnp.where(jnp.isfinite(found.norm + found.error), jnp.where(is_zero, 0, norm), jnp.nan)
-    advice = [
-        Advice(s, each if unit == FLOAT16 else []) for s, each in zip(swaps, lengths, strict=True)
-    ]
+    advice = list(map(Advice, swaps, lengths if unit == FLOAT16 else [[]] * len(swaps)))
     return Size(scale * norm, scale * reach + dust, dust), advice

@@ -1,40 +1,54 @@
 """Reading per-example gradients, and making them from plain arrays."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
 
 from jdp._factored import blocks, held, measure, mesh
 from jdp._factored.nodes import PerExample, Slot, flatten, guard, shared_mask
+from jdp._types import Array, DTypeLike, Examples, Grads, PyTree
 
 
-def _norms(gradients: list[blocks.Gradient], dtype: DTypeLike, mask: jax.Array) -> jax.Array:
-    def of(fixed: list[held.Held]) -> jax.Array:
+def _norms(gradients: list[blocks.Gradient], dtype: DTypeLike, mask: Array) -> Array:
+    def of(fixed: list[held.Held]) -> Array:
         return measure.measure(fixed, [range(len(fixed))], len(mask)).sizes.norm[:, 0]
 
     return jnp.where(mask, held.Holder(gradients, dtype).read(of), 0)
 
 
-def norms(grads: Any) -> jax.Array:
-    """The L2 norm of each example's whole gradient, shape [B]. These norms are not private.
+def norms(grads: Grads) -> Array:
+    """The L2 norm of each example's whole gradient. These norms are not private.
 
     They are exact within rounding, except that they err upwards when several uses of a weight
     nearly cancel. Masked rows are zero. They hold while a weight's inputs and output gradients lie
     within about 1e±15: above that a norm may be NaN, and below it inexact or zero.
-    """
-    nodes, _ = flatten(grads, "jdp.norms")
 
-    def compute(nodes: list[PerExample]) -> jax.Array:
+    Args:
+        grads: The result of `per_example_grad`.
+
+    Returns:
+        An array shaped [B].
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> grads = jdp.per_example_grad(jnp.vdot)(w, x)
+        >>> print(jdp.norms(grads))
+        [5.  0.5]
+
+    References:
+        Goodfellow, Efficient Per-Example Gradient Computations, arXiv:1510.01799.
+    """
+    nodes, _ = flatten(grads, "jdp.norms", PerExample)
+
+    def compute(nodes: list[PerExample]) -> Array:
         dtype = blocks.working_dtype(*(node._slot.dtype for node in nodes))
         return held.jitted(_norms, [node._gradient for node in nodes], dtype, shared_mask(nodes))
 
     return mesh.automatically(compute, mesh.row_spec(nodes[0]._mask), nodes)
 
 
-def zero_masked(mask: jax.Array, array: jax.Array) -> jax.Array:
+def zero_masked(mask: Array, array: Array) -> Array:
     """Sets the rows whose mask is false to zero."""
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         return array
@@ -42,33 +56,52 @@ def zero_masked(mask: jax.Array, array: jax.Array) -> jax.Array:
     return jnp.where(column, array, jnp.zeros((), array.dtype))
 
 
-def to_dense(grads: Any) -> Any:
+def to_dense(grads: Grads) -> Examples:
     """The gradients as `jax.vmap(jax.grad(loss), (None, 0))` gives them. They are not private.
 
     Masked rows are zero. This builds the batch × parameter arrays that jdp otherwise avoids.
-    """
-    nodes, structure = flatten(grads, "jdp.to_dense")
 
-    def compute(nodes: list[PerExample]) -> list[jax.Array]:
-        return [
-            zero_masked(n._mask, blocks.expand(n._gradient, len(n._mask), n._slot.dtype))
-            for n in nodes
-        ]
+    Args:
+        grads: The result of `per_example_grad`.
+
+    Returns:
+        The structure of the parameters, with each leaf shaped [B, ...].
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> grads = jdp.per_example_grad(jnp.vdot)(w, x)
+        >>> jdp.to_dense(grads).tolist()
+        [[3.0, 4.0], [0.0, 0.5]]
+    """
+    nodes, structure = flatten(grads, "jdp.to_dense", PerExample)
+
+    def compute(nodes: list[PerExample]) -> list[Array]:
+        dense = (blocks.expand(n._gradient, len(n._mask), n._slot.dtype) for n in nodes)
+        return list(map(zero_masked, (node._mask for node in nodes), dense))
 
     rows = mesh.row_spec(nodes[0]._mask)
-    specs = [
-        PartitionSpec(*(rows or [None]), *mesh.without(node._slot.spec, mesh.axes_in(rows)))
-        for node in nodes
-    ]
+    others = (mesh.without(node._slot.spec, mesh.axes_in(rows)) for node in nodes)
+    specs = [PartitionSpec(*(rows or [None]), *spec) for spec in others]
     return structure.unflatten(mesh.automatically(compute, specs, nodes))
 
 
-def from_dense(tree: Any) -> Any:
+def from_dense(tree: PyTree) -> Grads:
     """Wraps the result of `jax.vmap(jax.grad(loss), (None, 0))` for `privatize`.
 
     The caller vouches that row i of every leaf depends on example i alone.
+
+    Args:
+        tree: Float arrays shaped [B, ...].
+
+    Returns:
+        The same tree, with a `PerExample` for each leaf.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> print(jdp.norms(jdp.from_dense(jnp.array([[3.0, 4.0]]))))
+        [5.]
     """
-    structure: Any
     entries, structure = jax.tree.flatten_with_path(tree)
     arrays = [jnp.asarray(leaf) for _, leaf in entries]
     for (path, _), array in zip(entries, arrays, strict=True):
@@ -84,14 +117,8 @@ def from_dense(tree: Any) -> Any:
         raise ValueError("from_dense got a tree with no arrays.")
     rows = len(arrays[0])
     mask = mesh.automatically(lambda _: jnp.ones(rows, bool), mesh.row_spec(arrays), arrays)
-    key = guard(rows)
-    return structure.unflatten(
-        PerExample(
-            key,
-            blocks.Gradient(array.shape[1:], dense=array),
-            mask,
-            None,
-            Slot(place, len(arrays), array.dtype, PartitionSpec(*mesh.spec(array)[1:])),
-        )
-        for place, array in enumerate(arrays)
-    )
+    key, nodes = guard(rows), []
+    for place, array in enumerate(arrays):
+        slot = Slot(place, len(arrays), array.dtype, PartitionSpec(*mesh.spec(array)[1:]))
+        nodes.append(PerExample(key, blocks.Gradient(array.shape[1:], array), mask, None, slot))
+    return jax.tree.unflatten(structure, nodes)

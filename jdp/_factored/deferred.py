@@ -5,10 +5,10 @@ import math
 
 import jax
 from jax import lax
-from jax.typing import DTypeLike
 
 from jdp._factored import cpu, mesh, units
-from jdp._factored.blocks import Block, Gradient, assemble, term_sum
+from jdp._factored.blocks import Block, Gradient, multiply_out
+from jdp._types import Array, DTypeLike
 
 # On a CPU, this many entries of factors, or of a convolution's patches, stay in the cache.
 _CACHED_ENTRIES = 2**20
@@ -20,16 +20,12 @@ def multiplied_out(gradient: Gradient, dtype: DTypeLike) -> Gradient:
     unit = gradient.unit(dtype)
     stored = unit.dtype if unit == units.BFLOAT16 else unit.accumulator
 
-    def product(left: jax.Array, right: jax.Array, axes: lax.DotDimensionNumbers) -> jax.Array:
+    def product(left: Array, right: Array, axes: lax.DotDimensionNumbers) -> Array:
         return units.product(unit, left.astype(unit.dtype), right.astype(unit.dtype), axes)
 
-    def one(blocks: tuple[Block, ...]) -> jax.Array:
-        windows = [(b.layout, term_sum(t, b.layout, product)) for b in blocks for t in b.terms]
-        total = assemble(windows, gradient.shape, stored)
-        return total if gradient.common is None else total + gradient.common.astype(stored)
-
-    def whole(blocks: tuple[Block, ...]) -> jax.Array:
-        return jax.vmap(one)(tuple(block.in_full() for block in blocks))
+    def whole(blocks: tuple[Block, ...]) -> Array:
+        one = jax.vmap(lambda blocks: multiply_out(gradient, blocks, product, stored))
+        return one([block.in_full() for block in blocks])
 
     factors = jax.tree.leaves(gradient.blocks)
     examples = len(factors[0])
@@ -39,8 +35,8 @@ def multiplied_out(gradient: Gradient, dtype: DTypeLike) -> Gradient:
     if rows >= examples or mesh.has_automatic_axes(factors):
         return Gradient(gradient.shape, whole(gradient.blocks))
 
-    def in_chunks(blocks: tuple[Block, ...]) -> jax.Array:
-        def step(_: None, chunk: tuple[Block, ...]) -> tuple[None, jax.Array]:
+    def in_chunks(blocks: tuple[Block, ...]) -> Array:
+        def step(_: None, chunk: tuple[Block, ...]) -> tuple[None, Array]:
             return None, whole(jax.tree.map(lambda x: x[0], chunk))
 
         chunks = jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), blocks)

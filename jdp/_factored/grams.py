@@ -12,12 +12,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
 
 from jdp._factored import cpu, mesh, rounding, units
 from jdp._factored.blocks import Block, Layout, Term, is_index, largest, split_window
 from jdp._factored.held import Held
 from jdp._factored.units import Unit
+from jdp._types import Array, ArrayLike
 
 # The error allowed for a Gram matrix grows with the length of a run times the number of positions.
 # Within these budgets it seldom changes an ordinary norm in float32, and adds at most 1.6% to one
@@ -34,13 +34,13 @@ _UNDERFLOW = 8
 class Inner(NamedTuple):
     """The inner products of two factors' positions."""
 
-    products: jax.Array
+    products: Array
     """[G, B, T, S], or only the squares, [G, B, T], where positions are orthogonal."""
     roundings: ArrayLike | None
     """Their error over the product of the lengths, in roundings. None if they are exact."""
     floor: ArrayLike | None = None
     """What to add to a squared length, for that error to cover underflow too."""
-    scale: jax.Array | None = None
+    scale: Array | None = None
     """If set, the lengths were divided by this, [G, B, T]."""
 
 
@@ -51,7 +51,7 @@ class BlockGrams(NamedTuple):
     """Of each term with itself."""
     cross: list[list[Inner]]
     """Of each pair, in the order of `itertools.combinations`."""
-    with_common: list[jax.Array]
+    with_common: list[Array]
     """Of each term's positions with the direction of the part that all examples share."""
 
 
@@ -67,8 +67,8 @@ class Grams(NamedTuple):
 class Common(NamedTuple):
     """The part that all examples share, as `scale` times a direction."""
 
-    scale: jax.Array
-    length: jax.Array
+    scale: Array
+    length: Array
     length_roundings: ArrayLike
     product_roundings: ArrayLike
 
@@ -81,26 +81,26 @@ def run_count(width: int, positions: int, unit: Unit) -> int:
     return rounding.run_count(width, longest)
 
 
-def _inner(products: jax.Array, roundings: int, width: int) -> Inner:
+def _inner(products: Array, roundings: int, width: int) -> Inner:
     dtype = products.dtype
     floor = 2 * width * rounding.tiny(dtype) / (_UNDERFLOW * rounding.unit(dtype))
     return Inner(products, dtype.type(roundings + _UNDERFLOW), dtype.type(floor))
 
 
-def _product(unit: Unit, sides: Term) -> jax.Array:
+def _product(unit: Unit, sides: Term) -> Array:
     """[..., T, d] and [..., S, d] give [..., T, S]. One side alone stands for both."""
     *lead, _, last = range(sides[0].ndim)
     return units.product(unit, sides[0], sides[-1], (((last,), (last,)), (lead, lead)))
 
 
-def _in_runs(unit: Unit, sides: Term, count: int) -> jax.Array:
-    def at_once(runs: Term) -> jax.Array:
+def _in_runs(unit: Unit, sides: Term, count: int) -> Array:
+    def at_once(runs: Term) -> Array:
         # The barrier keeps the runs from being merged again. On a CPU, the choice does.
         parts = lax.optimization_barrier(_product(unit, tuple(x.swapaxes(-2, -3) for x in runs)))
         return jnp.where(jnp.isfinite(parts), parts, jnp.nan).sum(-3)
 
-    def in_turn(runs: Term) -> jax.Array:
-        def step(total: jax.Array, run: Term) -> tuple[jax.Array, None]:
+    def in_turn(runs: Term) -> Array:
+        def step(total: Array, run: Term) -> tuple[Array, None]:
             return total + _product(unit, tuple(x.squeeze(-2) for x in run)), None
 
         return cpu.scan(step, mesh.zeros_like(jax.eval_shape(at_once, runs)), runs, axis)[0]
@@ -112,7 +112,7 @@ def _in_runs(unit: Unit, sides: Term, count: int) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _gram(left: jax.Array, right: jax.Array, unit: Unit, is_square: bool) -> Inner:
+def _gram(left: Array, right: Array, unit: Unit, is_square: bool) -> Inner:
     left, right, dtype = left.swapaxes(0, 1), right.swapaxes(0, 1), unit.accumulator
     if is_index(left) and is_index(right):
         return Inner((left[..., :, None] == right[..., None, :]).astype(dtype), None)
@@ -123,7 +123,7 @@ def _gram(left: jax.Array, right: jax.Array, unit: Unit, is_square: bool) -> Inn
     width = left.shape[-1]
     count = run_count(width, max(left.shape[-2], right.shape[-2]), unit)
 
-    def products(sides: Term) -> jax.Array:
+    def products(sides: Term) -> Array:
         is_alone = len(sides[0]) == 1
         sides = tuple(side[0] for side in sides) if is_alone else sides
         total = _product(unit, sides) if count == 1 else _in_runs(unit, sides, count)
@@ -134,7 +134,7 @@ def _gram(left: jax.Array, right: jax.Array, unit: Unit, is_square: bool) -> Inn
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _squares(factor: jax.Array, unit: Unit, alone: bool) -> Inner:
+def _squares(factor: Array, unit: Unit, alone: bool) -> Inner:
     """`alone` says that this is the term's only float factor, which has a gradient's own range."""
     factor, dtype = factor.swapaxes(0, 1), unit.accumulator
     if is_index(factor):
@@ -149,7 +149,7 @@ def _squares(factor: jax.Array, unit: Unit, alone: bool) -> Inner:
     return _inner(squares.reshape(lead), steps, width)
 
 
-def _against(term: Term, layout: Layout, direction: jax.Array, unit: Unit) -> jax.Array:
+def _against(term: Term, layout: Layout, direction: Array, unit: Unit) -> Array:
     """Each position's inner product with an array, summed over one factor at a time."""
     term = tuple(factor.swapaxes(0, 1) for factor in term)
     first = next((k for k, factor in enumerate(term) if is_index(factor)), largest(term))
@@ -177,17 +177,15 @@ class Reader:
             self._done[key] = function(*arrays, *settings), arrays
         return self._done[key][0]
 
-    def _block(self, block: Block, unit: Unit, direction: jax.Array | None) -> BlockGrams:
+    def _block(self, block: Block, unit: Unit, direction: Array | None) -> BlockGrams:
         full = block.in_full().terms
         order = sorted(range(len(full[0])), key=block.layout.size)
         terms = [tuple(term[k] for k in order) for term in full]
 
         def pair(left: Term, right: Term) -> list[Inner]:
             if not block.is_orthogonal:
-                return [
-                    self._once(_gram, both, unit, left is right)
-                    for both in zip(left, right, strict=True)
-                ]
+                pairs = zip(left, right, strict=True)
+                return [self._once(_gram, both, unit, left is right) for both in pairs]
             alone = sum(not is_index(factor) for factor in left) == 1
             return [self._once(_squares, (factor,), unit, alone) for factor in left]
 

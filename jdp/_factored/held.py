@@ -13,13 +13,12 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.tree_util import PyTreeDef
-from jax.typing import DTypeLike
 
 from jdp._factored import cpu, mesh, rounding, units
 from jdp._factored.blocks import Block, Gradient, is_index
 from jdp._factored.deferred import multiplied_out
 from jdp._factored.units import Unit
+from jdp._types import Array, DTypeLike, PyTreeDef
 
 Result = TypeVar("Result")
 
@@ -31,8 +30,8 @@ _DIRECTION = 2.0**12
 class Shared(NamedTuple):
     """A part that is the same for every example, as a power of two times an operand."""
 
-    scale: jax.Array
-    direction: jax.Array
+    scale: Array
+    direction: Array
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +39,7 @@ class Shared(NamedTuple):
 class Held:
     """A `Gradient` as its unit reads it. From here on, these values are the gradient."""
 
-    dense: jax.Array | None
+    dense: Array | None
     blocks: tuple[Block, ...]
     common: Shared | None
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
@@ -53,54 +52,50 @@ class Held:
 class _Stored:
     """An array in the shape that its maker gave it, so that fixing it takes no copy."""
 
-    array: jax.Array
+    array: Array
     axis: int = dataclasses.field(metadata={"static": True})
     """Where the examples are, perhaps merged with the axes after them."""
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     """Without that merging."""
 
     @classmethod
-    def of(cls, array: jax.Array, axis: int, merged: int) -> "_Stored":
+    def of(cls, array: Array, axis: int, merged: int) -> "_Stored":
         array = array.swapaxes(0, axis)
         shape, rows = array.shape, math.prod(array.shape[axis : axis + merged])
         array = array.reshape(*shape[:axis], rows, *shape[axis + merged :])
         return cls(lax.optimization_barrier(array), axis, shape)
 
-    def value(self) -> jax.Array:
+    def value(self) -> Array:
         return self.array.reshape(self.shape).swapaxes(0, self.axis)
 
 
 @jax.jit
-def _zeroed(stored: _Stored, bad: jax.Array) -> _Stored:
+def _zeroed(stored: _Stored, bad: Array) -> _Stored:
     flags = lax.broadcast_in_dim(bad, stored.shape, (stored.axis,)).reshape(stored.array.shape)
-    return dataclasses.replace(
-        stored, array=lax.select(flags, jnp.zeros_like(stored.array), stored.array)
-    )
+    zeroed = lax.select(flags, jnp.zeros_like(stored.array), stored.array)
+    return dataclasses.replace(stored, array=zeroed)
 
 
-def _all_zeroed(arrays: list[_Stored], bad: list[jax.Array]) -> list[_Stored]:
+def _all_zeroed(arrays: list[_Stored], bad: list[Array]) -> list[_Stored]:
     return list(map(_zeroed, arrays, bad))
 
 
 @jax.custom_jvp
-def _zeroed_if_needed(
-    arrays: list[_Stored], bad: list[jax.Array], needed: jax.Array
-) -> list[_Stored]:
+def _zeroed_if_needed(arrays: list[_Stored], bad: list[Array], needed: Array) -> list[_Stored]:
     """The same in place, by a loop that nearly always takes no step."""
     start = needed, mesh.vary(arrays, mesh.varying_axes(needed))
-    return lax.while_loop(lambda s: s[0], lambda s: (s[0] & False, _all_zeroed(s[1], bad)), start)[
-        1
-    ]
+    end = lax.while_loop(lambda s: s[0], lambda s: (s[0] & False, _all_zeroed(s[1], bad)), start)
+    return end[1]
 
 
 @_zeroed_if_needed.defjvp
 def _zeroed_jvp(
-    primals: tuple[list[_Stored], list[jax.Array], jax.Array], tangents: tuple[list[_Stored], ...]
+    primals: tuple[list[_Stored], list[Array], Array], tangents: tuple[list[_Stored], ...]
 ) -> tuple[list[_Stored], list[_Stored]]:
     return _zeroed_if_needed(*primals), _all_zeroed(tangents[0], primals[1])
 
 
-def _shared(array: jax.Array, unit: Unit) -> Shared:
+def _shared(array: Array, unit: Unit) -> Shared:
     array = array.astype(unit.accumulator)
     length = rounding.length(array, 0, array.dtype)
     length = jnp.maximum(length / _DIRECTION, rounding.tiny(array.dtype))
@@ -126,7 +121,7 @@ class Holder:
                 if not is_index(array):
                     self._hold(array, place)
 
-    def _hold(self, array: jax.Array, place: int) -> None:
+    def _hold(self, array: Array, place: int) -> None:
         gradient, unit = self._gradients[place], self._units[place]
         key = id(array), unit
         self._readers.setdefault(key, []).append(place)
@@ -138,11 +133,10 @@ class Holder:
             axis = int(array.shape[1] > 1)
             self._stored[key] = _Stored.of(units.operand(unit, array), axis, 3 - axis)
 
-    def _one(self, place: int, values: dict[tuple[int, Unit], jax.Array]) -> Held:
+    def _one(self, place: int, values: dict[tuple[int, Unit], Array]) -> Held:
         gradient, unit = self._gradients[place], self._units[place]
-        dense, blocks = jax.tree.map(
-            lambda array: values.get((id(array), unit), array), (gradient.dense, gradient.blocks)
-        )
+        parts = gradient.dense, gradient.blocks
+        dense, blocks = jax.tree.map(lambda array: values.get((id(array), unit), array), parts)
         return Held(dense, blocks, self._common[place], gradient.shape, unit, gradient.looped)
 
     def read(self, function: Callable[[list[Held]], Result]) -> Result:
@@ -154,7 +148,7 @@ class Holder:
 
         return cpu.apart(call)
 
-    def without(self, bad: jax.Array, columns: Sequence[int]) -> list[Held]:
+    def without(self, bad: Array, columns: Sequence[int]) -> list[Held]:
         """The held gradients with zeros in their bad rows, since 0 × NaN would be NaN.
 
         Each gradient's bad rows are its column of `bad`.
@@ -167,7 +161,7 @@ class Holder:
             cpu=lambda: _zeroed_if_needed(arrays, flags, bad.any()),
             default=lambda: _all_zeroed(arrays, flags),
         )
-        values: list[dict[tuple[int, Unit], jax.Array]] = [{} for _ in each]
+        values: list[dict[tuple[int, Unit], Array]] = [{} for _ in each]
         for (key, column), stored in zip(versions, cleaned, strict=True):
             values[column][key] = stored.value()
         return [self._one(place, values[column]) for place, column in enumerate(columns)]
@@ -179,14 +173,14 @@ def _jitted(
     setting: Hashable,
     structure: PyTreeDef,
     firsts: tuple[int, ...],
-    arrays: dict[int, jax.Array],
-    *args: jax.Array,
+    arrays: dict[int, Array],
+    *args: Array,
 ) -> Result:
     return function(jax.tree.unflatten(structure, [arrays[i] for i in firsts]), setting, *args)
 
 
 def jitted(
-    function: Callable[..., Result], gradients: list[Gradient], setting: Hashable, *args: jax.Array
+    function: Callable[..., Result], gradients: list[Gradient], setting: Hashable, *args: Array
 ) -> Result:
     """`function(gradients, setting, *args)` under `jit`, with shared factors still one array."""
     structure: PyTreeDef

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from jdp._factored.blocks import STACK, Block, Gradient, Layout, expand
+from jdp._types import Array, DTypeLike
 
 
 def _one_layer(block: Block, segments: tuple[tuple[int, int], ...]) -> Block:
@@ -23,7 +23,7 @@ def _spans_layers(block: Block, count: int) -> bool:
 
 
 def _unstacked(block: Block, count: int) -> Block:
-    def split(factor: jax.Array) -> jax.Array:
+    def split(factor: Array) -> Array:
         examples, stack, *rest = factor.shape
         return factor.reshape(examples, count, stack // count, *rest).swapaxes(0, 1)
 
@@ -58,11 +58,11 @@ def _layer(gradient: Gradient, layer: int) -> Gradient:
 
 
 def for_each(
-    function: Callable[[list[Gradient]], list[jax.Array]],
+    function: Callable[[list[Gradient]], list[Array]],
     gradients: Sequence[Gradient],
     examples: int,
     dtype: DTypeLike,
-) -> list[jax.Array]:
+) -> list[Array]:
     """Calls `function` on each layer of gradients that have equally many, and stacks its results.
 
     Factors stay factored wherever they keep the layers apart.

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
 
 from jdp._factored import bounds, cpu, grams, mesh, rounding, sums
 from jdp._factored.bounds import Advice, Size
 from jdp._factored.held import Held
+from jdp._types import Array, ArrayLike, DTypeLike
 
 # Above this many entries, copying an array into a stack costs more than the stack saves.
 _STACKABLE = 2**18
@@ -32,29 +32,29 @@ class Measured(NamedTuple):
     advice: list[list[Advice]]
 
 
-def _plain(norm: jax.Array, entries: ArrayLike) -> Outcome:
+def _plain(norm: Array, entries: ArrayLike) -> Outcome:
     """The size of an array whose length is known."""
     root = jnp.sqrt(jnp.asarray(entries, norm.dtype))
     dust = jnp.broadcast_to(4 * rounding.tiny(norm.dtype) * root, norm.shape)
     return Size(norm, norm + rounding.unseen(1, norm.dtype) * root, dust), []
 
 
-def _of_array(array: jax.Array, dtype: DTypeLike) -> Outcome:
+def _of_array(array: Array, dtype: DTypeLike) -> Outcome:
     return _plain(rounding.length(array, 1, dtype), float(math.prod(array.shape[1:])))
 
 
-def _of_length(pair: tuple[jax.Array, ArrayLike], _: None) -> Outcome:
+def _of_length(pair: tuple[Array, ArrayLike], _: None) -> Outcome:
     return _plain(*pair)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _length(array: jax.Array, looped: bool, dtype: DTypeLike) -> jax.Array:
-    def whole(stored: jax.Array) -> jax.Array:
+def _length(array: Array, looped: bool, dtype: DTypeLike) -> Array:
+    def whole(stored: Array) -> Array:
         if looped:
             return rounding.length(rounding.length(stored, 2, dtype).T, 1, dtype)
         return rounding.length(stored, 1, dtype)
 
-    def by_row(stored: jax.Array) -> jax.Array:
+    def by_row(stored: Array) -> Array:
         return cpu.scan(lambda _, row: (None, whole(row)[0]), None, stored, int(looped))[1]
 
     stored = array.swapaxes(0, int(looped))

@@ -5,83 +5,87 @@ generic over models and cannot, so they run with those axes made automatic.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Hashable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jdp._types import Array, Function, PyTree
+
+AnyMesh = TypeVar("AnyMesh", Mesh, AbstractMesh)
+Axes = tuple[Hashable, ...]
 
 
-def explicit_sharding(array: Any) -> NamedSharding | None:
+def explicit_sharding(array: object) -> NamedSharding | None:
     """The sharding in an array's type, if it lies on a mesh with explicit axes."""
     sharding = jax.typeof(array).sharding
     return sharding if sharding.mesh.explicit_axes else None
 
 
-def explicit_mesh(tree: Any) -> Any:
+def explicit_mesh(tree: PyTree) -> AbstractMesh | None:
     """The mesh with explicit axes that is in force or that `tree` lies on, if there is one."""
     current = jax.sharding.get_abstract_mesh()
     if not current.empty:
         return current if current.explicit_axes else None
     shardings = (explicit_sharding(leaf) for leaf in jax.tree.leaves(tree))
-    return next((sharding.mesh for sharding in shardings if sharding is not None), None)
+    return next((sharding.mesh.abstract_mesh for sharding in shardings if sharding), None)
 
 
-def has_automatic_axes(tree: Any) -> bool:
+def has_automatic_axes(tree: PyTree) -> bool:
     """Whether the compiler may split arrays like those of `tree` without their types saying so."""
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
-    explicit = explicit_mesh(tree)
-    meshes = [jax.sharding.get_abstract_mesh(), *meshes] if explicit is None else [explicit]
+    meshes = [explicit] if (explicit := explicit_mesh(tree)) else meshes_of(tree)
     return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
 
 
-def spec(array: Any) -> PartitionSpec:
+def spec(array: Array) -> PartitionSpec:
     """How an array's type says it is split over explicit axes."""
     sharding = explicit_sharding(array)
     return PartitionSpec() if sharding is None else PartitionSpec(*sharding.spec)
 
 
-def row_spec(tree: Any) -> PartitionSpec:
+def row_spec(tree: PyTree) -> PartitionSpec:
     """How the leading axis of the leaves is split over explicit axes."""
     leading = (spec(leaf)[:1] for leaf in jax.tree.leaves(tree))
     return next((PartitionSpec(*first) for first in leading if any(first)), PartitionSpec())
 
 
-def axes_in(entries: Any) -> tuple[Any, ...]:
+def axes_in(entries: PyTree) -> Axes:
     """The names of the axes in a spec, or in one of its entries."""
     is_spec = isinstance(entries, PartitionSpec)
     return tuple(jax.tree.leaves(tuple(entries) if is_spec else entries))
 
 
-def without(spec: PartitionSpec, axes: tuple[Any, ...]) -> PartitionSpec:
+def without(spec: PartitionSpec, axes: Axes) -> PartitionSpec:
     """`spec`, but not split along `axes`."""
     return PartitionSpec(*(tuple(a for a in axes_in(e) if a not in axes) or None for e in spec))
 
 
-def row_shards(tree: Any) -> int:
+def row_shards(tree: PyTree) -> int:
     """The number of parts that explicit axes split the rows into."""
-    return math.prod(explicit_mesh(tree).shape[axis] for axis in axes_in(row_spec(tree)))
+    mesh = explicit_mesh(tree)
+    return math.prod(mesh.shape[axis] for axis in axes_in(row_spec(tree))) if mesh else 1
 
 
-def sizes(tree: object) -> list[int]:
-    """The numbers of devices in the mesh that is in force, and in those that `tree` lies on."""
+def meshes_of(tree: PyTree) -> list[AbstractMesh]:
+    """The mesh that is in force, and those that `tree` lies on."""
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
-    return [mesh.size for mesh in (jax.sharding.get_abstract_mesh(), *meshes) if not mesh.empty]
+    return [mesh for mesh in (jax.sharding.get_abstract_mesh(), *meshes) if not mesh.empty]
 
 
-def made_automatic(mesh: Any) -> Any:
+def made_automatic(mesh: AnyMesh) -> AnyMesh:
     """A mesh, abstract or not, with automatic axes in place of its explicit ones."""
     types = (AxisType.Auto if kind == AxisType.Explicit else kind for kind in mesh.axis_types)
     return mesh.update(axis_types=tuple(types))
 
 
-def enter(tree: Any) -> Any:
+def enter(tree: PyTree) -> PyTree:
     """Brings arrays under the automatic axes in force, without moving them."""
     return jax.sharding.reshard(tree, PartitionSpec())
 
 
-def automatically(function: Callable[..., Any], specs: Any, *args: Any) -> Any:
+def automatically(function: Function, specs: PyTree, *args: PyTree) -> PyTree:
     """Calls `function` with the compiler choosing shardings, then splits its results by `specs`.
 
     A result whose spec is None stays as the compiler has it, and is fit only for another such
@@ -91,10 +95,10 @@ def automatically(function: Callable[..., Any], specs: Any, *args: Any) -> Any:
     if mesh is None:
         return function(*args)
 
-    def leave(spec: PartitionSpec | None, part: Any) -> Any:
+    def leave(spec: PartitionSpec | None, part: PyTree) -> PyTree:
         return part if spec is None else jax.sharding.reshard(part, spec)
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree) -> PyTree:
         with jax.sharding.use_abstract_mesh(made_automatic(mesh)):
             results = function(*enter(args))
         with jax.sharding.use_abstract_mesh(mesh):
@@ -105,29 +109,29 @@ def automatically(function: Callable[..., Any], specs: Any, *args: Any) -> Any:
     return call(*args) if is_traced else jax.jit(call, keep_unused=True)(*args)
 
 
-def split_rows(tree: Any, rows: PartitionSpec) -> Any:
+def split_rows(tree: PyTree, rows: PartitionSpec) -> PyTree:
     """Under automatic axes, holds the leading axis to `rows` and leaves the others free."""
 
-    def hold(leaf: Any) -> Any:
+    def hold(leaf: Array) -> Array:
         free = [PartitionSpec.UNCONSTRAINED] * (leaf.ndim - 1)
         return jax.lax.with_sharding_constraint(leaf, PartitionSpec(*rows, *free))
 
     return jax.tree.map(hold, tree) if rows else tree
 
 
-def varying_axes(tree: Any) -> frozenset[Any]:
+def varying_axes(tree: PyTree) -> frozenset[Hashable]:
     """The axes of an enclosing `shard_map` along which some leaf's type says that it differs."""
     types = (jax.typeof(leaf) for leaf in jax.tree.leaves(tree))
     return frozenset().union(*(t.manual_axis_type.varying for t in types))
 
 
-def manual_axes() -> tuple[Any, ...]:
+def manual_axes() -> Axes:
     """The axes of an enclosing `shard_map` or `pmap` that have several devices, in mesh order."""
     current = jax.sharding.get_abstract_mesh()
     return tuple(axis for axis in current.manual_axes if current.shape[axis] > 1)
 
 
-def split_axes(tree: Any) -> tuple[Any, ...]:
+def split_axes(tree: PyTree) -> Axes:
     """The manual axes along which `tree` may differ: all of them, with `check_vma=False`."""
     manual = manual_axes()
     if not manual or not varying_axes(jax.lax.axis_index(manual)):
@@ -135,20 +139,20 @@ def split_axes(tree: Any) -> tuple[Any, ...]:
     return tuple(axis for axis in manual if axis in varying_axes(tree))
 
 
-def vary(tree: Any, axes: frozenset[Any]) -> Any:
+def vary(tree: PyTree, axes: frozenset[Hashable]) -> PyTree:
     """Marks every leaf as differing between devices along `axes`."""
 
-    def mark(leaf: Any) -> Any:
-        missing = tuple(axes - varying_axes(leaf))
+    def mark(leaf: Array) -> Array:
+        missing = tuple(sorted(axes - varying_axes(leaf), key=str))
         return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(mark, tree) if axes else tree
 
 
-def zeros_like(types: Any) -> Any:
+def zeros_like(types: PyTree) -> PyTree:
     """Zeros of the types that `jax.eval_shape` gave, split and varying as those are."""
 
-    def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    def zeros(like: jax.ShapeDtypeStruct) -> Array:
         array = jnp.zeros(like.shape, like.dtype, out_sharding=explicit_sharding(like))
         return vary(array, varying_axes(like))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar, cast
 
 import jax
 import jax.extend
@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 from jdp._factored import mesh
 from jdp._factored.batch import Origin
 from jdp._factored.blocks import Gradient
+from jdp._types import Array, DTypeLike, Grads, Params, PyTreeDef
 
 _ADVICE = (
     "put jdp's privatize first in optax.chain, outside optax.masked and optax.multi_transform, "
@@ -21,7 +22,7 @@ _ADVICE = (
 )
 
 
-def _refuse(*_: Any, **__: Any) -> NoReturn:
+def _refuse(*_: object, **__: object) -> NoReturn:
     raise TypeError(f"These gradients are not private yet, and are not arrays: {_ADVICE}.")
 
 
@@ -38,8 +39,8 @@ _GUARD = jax.extend.random.define_prng_impl(
 )
 
 
-def guard(*shape: int) -> jax.Array:
-    zeros: Any = np.zeros((*shape, 1), np.uint32)
+def guard(*shape: int) -> Array:
+    zeros = cast(Array, np.zeros((*shape, 1), np.uint32))
     return jax.random.wrap_key_data(zeros, impl=_GUARD)
 
 
@@ -49,17 +50,15 @@ class Slot(NamedTuple):
     place: int
     out_of: int
     """The number of parameters that were differentiated together."""
-    dtype: Any
+    dtype: DTypeLike
     spec: PartitionSpec
     views: int = 1
     """The number of random views behind each example, for the report."""
 
     @classmethod
-    def of(cls, params: list[Any], views: int = 1) -> list["Slot"]:
-        return [
-            cls(place, len(params), jax.typeof(leaf).dtype, mesh.spec(leaf), views)
-            for place, leaf in enumerate(params)
-        ]
+    def of(cls, params: Params, views: int = 1) -> list["Slot"]:
+        types = [(jax.typeof(leaf).dtype, mesh.spec(leaf)) for leaf in jax.tree.leaves(params)]
+        return [cls(place, len(types), *kind, views) for place, kind in enumerate(types)]
 
 
 class _Advising(type):
@@ -80,11 +79,18 @@ class PerExample(_NotAnArray):
     """One parameter's gradient for each example of a batch, kept factored where that is cheaper.
 
     It is opaque: pass the tree to `privatize`, `norms` or `to_dense`.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> grads = jdp.per_example_grad(jnp.vdot)(w, x)
+        >>> grads
+        PerExample(dense, shape=(2,))
     """
 
-    _guard: Any
+    _guard: Array
     _gradient: Gradient
-    _mask: Any
+    _mask: Array
     _origin: Origin | None
     _slot: Slot = dataclasses.field(metadata={"static": True})
 
@@ -99,18 +105,27 @@ class Clipped(_NotAnArray):
     """One parameter's sum of clipped gradients, without noise. Pass the tree to `privatize`.
 
     Two of these cannot be added, since an example that was in both would count twice.
+
+    Attributes:
+        bound: The most that one example moves the whole tree of sums, in L2 norm.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> print(jdp.clipped_grad(jnp.vdot, 0.5)(w, x).bound)
+        0.5
     """
 
-    _guard: Any
-    _total: Any
-    _bound: Any
-    _counts: jax.Array
+    _guard: Array
+    _total: Array
+    _bound: Array
+    _counts: Array
     _origin: Origin | None
     _slot: Slot = dataclasses.field(metadata={"static": True})
     _rule: Hashable = dataclasses.field(metadata={"static": True})
 
     @property
-    def bound(self) -> jax.Array:
+    def bound(self) -> Array:
         """The most that one example moves the whole tree of sums, in L2 norm."""
         return self._bound
 
@@ -118,18 +133,18 @@ class Clipped(_NotAnArray):
         return f"Clipped(clip={self._rule!r})"
 
 
-def is_node(value: Any) -> bool:
-    return isinstance(value, PerExample | Clipped)
+Node = PerExample | Clipped
+Kind = TypeVar("Kind", bound=Node)
 
 
-def shape_of(node: PerExample | Clipped) -> tuple[int, ...]:
+def shape_of(node: Node) -> tuple[int, ...]:
     """The shape of a node's parameter."""
     return node._gradient.shape if isinstance(node, PerExample) else jnp.shape(node._total)
 
 
-def flatten(grads: Any, caller: str, kinds: Any = PerExample) -> tuple[list[Any], Any]:
+def flatten(grads: Grads, caller: str, *kinds: type[Kind]) -> tuple[list[Kind], PyTreeDef]:
     """The nodes of a gradient tree, all of one kind and batch size, and its structure."""
-    entries, structure = jax.tree.flatten_with_path(grads, is_leaf=is_node)
+    entries, structure = jax.tree.flatten_with_path(grads, is_leaf=lambda x: isinstance(x, Node))
     if not entries:
         raise ValueError(f"{caller} got gradients with no leaves.")
     for path, node in entries:
@@ -148,7 +163,6 @@ def flatten(grads: Any, caller: str, kinds: Any = PerExample) -> tuple[list[Any]
     return nodes, structure
 
 
-def shared_mask(nodes: list[PerExample]) -> jax.Array:
+def shared_mask(nodes: list[PerExample]) -> Array:
     """The rows that count."""
-    masks = {id(node._mask): node._mask for node in nodes}
-    return functools.reduce(jnp.logical_and, masks.values())
+    return functools.reduce(jnp.logical_and, {id(n._mask): n._mask for n in nodes}.values())

@@ -1,7 +1,7 @@
 """A convolution's input, kept in place of its much larger patches."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class Patches(NamedTuple):
         copies, *_, channels = self.geometry.shape
         return math.prod((copies, *self.geometry.positions, *self.geometry.taps, channels))
 
-    def cut(self, images: Any) -> jax.Array:
+    def cut(self, images: jax.Array) -> jax.Array:
         """Each example's patches, as [B, T, d]."""
         geometry, lead = self.geometry, len(self.order)
 

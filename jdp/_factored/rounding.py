@@ -6,10 +6,10 @@ values do come close to that. So long sums are taken in runs, which are then add
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
+
+from jdp._types import Array, DTypeLike
 
 # A float32 sum of this many squares is within 0.025%.
 LONGEST_SUM = 4096
@@ -25,7 +25,7 @@ def tiny(dtype: DTypeLike) -> float:
     return float(jnp.finfo(dtype).tiny)
 
 
-def column(values: jax.Array, like: jax.Array) -> jax.Array:
+def column(values: Array, like: Array) -> Array:
     """Adds trailing axes, so that `values` broadcasts along the leading ones of `like`."""
     return jnp.expand_dims(values, tuple(range(values.ndim, like.ndim)))
 
@@ -36,7 +36,7 @@ def run_count(size: int, longest: int) -> int:
     return next((n for n in range(least, 2 * least) if size % n == 0), least)
 
 
-def runs(array: jax.Array, count: int) -> jax.Array:
+def runs(array: Array, count: int) -> Array:
     """Splits the last axis into [..., count, length]."""
     size = array.shape[-1]
     length = -(-size // count)
@@ -52,7 +52,7 @@ def roundings(entries: int) -> int:
     return LONGEST_SUM + roundings(2 * entries // LONGEST_SUM)
 
 
-def total(array: jax.Array, first_axis: int) -> jax.Array:
+def total(array: Array, first_axis: int) -> Array:
     """The sum over the axes from `first_axis` on."""
     while math.prod(array.shape[first_axis:]) > LONGEST_SUM:
         if array.shape[-1] > LONGEST_SUM:
@@ -73,7 +73,7 @@ def unseen(entries: int, dtype: DTypeLike) -> float:
     return math.sqrt(entries * tiny(dtype)) / _magnification(dtype)
 
 
-def length(array: jax.Array, first_axis: int, dtype: DTypeLike) -> jax.Array:
+def length(array: Array, first_axis: int, dtype: DTypeLike) -> Array:
     """The L2 norm over the axes from `first_axis` on. In float32, it is infinite above 8e34.
 
     Squares need twice the range that floats have, so they are summed twice in the one pass,

@@ -17,29 +17,31 @@ from jdp._factored.bounds import Advice
 from jdp._factored.held import Held
 from jdp._factored.rounding import column
 from jdp._factored.units import Unit
+from jdp._types import Array
 
 # In float16, the operands are scaled so that the limit becomes this. No position is longer than
 # 362 limits, so an operand's entries stay below 1.5 · √(362 · 2²⁰) < 30,000.
 _FLOAT16_LIMIT = 2.0**20
 
-Pair = tuple[jax.Array, jax.Array]
+Pair = tuple[Array, Array]
+Scales = list[Array | None]
 
 
-def _times(scale: jax.Array, array: jax.Array) -> jax.Array:
+def _times(scale: Array, array: Array) -> Array:
     return column(scale, array) * array.astype(scale.dtype)
 
 
-def _dense(array: jax.Array, coefficients: jax.Array, axis: int) -> jax.Array:
+def _dense(array: Array, coefficients: Array, axis: int) -> Array:
     """The sum for an array whose examples lie along `axis` in memory."""
 
-    def fused(pair: Pair) -> jax.Array:
+    def fused(pair: Pair) -> Array:
         return _times(*pair).sum(axis)
 
-    def by_product(pair: Pair) -> jax.Array:
+    def by_product(pair: Pair) -> Array:
         wide = pair[1].astype(coefficients.dtype)
         return jnp.tensordot(pair[0].ravel(), wide, ((0,), (axis,)), precision="highest")
 
-    def by_row(pair: Pair) -> jax.Array:
+    def by_row(pair: Pair) -> Array:
         zeros = mesh.zeros_like(jax.eval_shape(fused, pair))
         return cpu.scan(lambda total, row: (total + fused(row), None), zeros, pair, axis)[0]
 
@@ -48,9 +50,7 @@ def _dense(array: jax.Array, coefficients: jax.Array, axis: int) -> jax.Array:
     return lax.platform_dependent(pair, cpu=on_cpu, default=fused)
 
 
-def _plain_scales(
-    term: Term, advice: Advice, coefficients: jax.Array, unit: Unit
-) -> list[jax.Array | None]:
+def _plain_scales(term: Term, advice: Advice, coefficients: Array, unit: Unit) -> Scales:
     """What each factor is multiplied by, [G, B], if anything: only one gets the coefficient."""
     floats = [k for k, factor in enumerate(term) if not is_index(factor)]
     kept, chosen = largest(term), min(floats, key=lambda k: (term[k].shape[-1], k))
@@ -58,14 +58,12 @@ def _plain_scales(
     if advice.swap is not None:
         # Repeating the condition lets the compiler drop a pass where it is a constant.
         swap = advice.swap & unit.rounds()
-        scales = {
-            kept: jnp.where(swap, scales[chosen], 1),
-            chosen: jnp.where(swap, 1, scales[chosen]),
-        }
+        scale = scales[chosen]
+        scales = {kept: jnp.where(swap, scale, 1), chosen: jnp.where(swap, 1, scale)}
     return [scales.get(k) for k in range(len(term))]
 
 
-def _balanced_scales(term: Term, advice: Advice, shares: jax.Array) -> list[jax.Array | None]:
+def _balanced_scales(term: Term, advice: Advice, shares: Array) -> Scales:
     """For two float16 factors, [G, B, T]: scales that keep both clear of the ends of the range.
 
     They multiply to the example's share of the limit, and give the factors about equal lengths.
@@ -78,7 +76,7 @@ def _balanced_scales(term: Term, advice: Advice, shares: jax.Array) -> list[jax.
     power = lax.reduce_precision(ideal, 8, 0)
     rest = root / jnp.where(swap, wide, narrow) * (ideal / power)
     power, rest = (jnp.where(power > 0, scale, 0) for scale in (power, rest))
-    scales: list[jax.Array | None] = [jnp.where(swap, power, rest), jnp.where(swap, rest, power)]
+    scales: Scales = [jnp.where(swap, power, rest), jnp.where(swap, rest, power)]
     return scales if largest(term) == 1 else scales[::-1]
 
 
@@ -97,9 +95,7 @@ def subnormal_share(gradient: Held) -> float:
     return share
 
 
-def _window(
-    block: Block, advice: Advice, coefficients: jax.Array, limit: jax.Array, unit: Unit
-) -> jax.Array:
+def _window(block: Block, advice: Advice, coefficients: Array, limit: Array, unit: Unit) -> Array:
     """The sum for a block of one term."""
     term, patches = tuple(f.swapaxes(0, 1) for f in block.in_full().terms[0]), block.patches
     is_balanced = _is_balanced(term, unit)
@@ -108,7 +104,7 @@ def _window(
     else:
         scales = _plain_scales(term, advice, coefficients, unit)
 
-    def scaled(place: int, factor: jax.Array, scale: jax.Array | None) -> jax.Array:
+    def scaled(place: int, factor: Array, scale: Array | None) -> Array:
         if scale is None:
             return factor
         if patches is None or place != patches.place or is_balanced:
@@ -116,10 +112,10 @@ def _window(
         # An image is scaled before its much larger patches are cut.
         return patches.cut(units.operand(unit, _times(scale[0], block.terms[0][place])))[None]
 
-    def product(left: jax.Array, right: jax.Array, axes: lax.DotDimensionNumbers) -> jax.Array:
+    def product(left: Array, right: Array, axes: lax.DotDimensionNumbers) -> Array:
         return units.product(unit, units.operand(unit, left), units.operand(unit, right), axes)
 
-    def total(parts: tuple[Term, list[jax.Array | None]]) -> jax.Array:
+    def total(parts: tuple[Term, Scales]) -> Array:
         return contract(tuple(map(scaled, range(len(term)), *parts)), block.layout, product)
 
     window = arrange(cpu.by_layer(total, (term, scales)), term, block.layout)
@@ -127,9 +123,7 @@ def _window(
 
 
 @jax.jit
-def weighted_sum(
-    gradient: Held, advice: list[Advice], coefficients: jax.Array, limit: jax.Array
-) -> jax.Array:
+def weighted_sum(gradient: Held, advice: list[Advice], coefficients: Array, limit: Array) -> Array:
     """The sum over the batch. No coefficient times its example's norm may pass `limit`."""
     if gradient.dense is not None:
         return _dense(gradient.dense, coefficients, int(gradient.looped))

@@ -1,29 +1,34 @@
 """Everything that touches JAX's program representation and differs between its versions."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-_REARRANGEMENTS = (
-    lax.broadcast_in_dim_p,
-    lax.concatenate_p,
-    lax.convert_element_type_p,
-    lax.reshape_p,
-    lax.slice_p,
-    lax.transpose_p,
-)
+from jdp._types import Array, Function, PyTree, PyTreeDef
+
+Atom = core.Var | core.Literal
+EqnParams = dict[str, Any]
+Held = TypeVar("Held")
+
+_MOVES = {"broadcast_in_dim", "concatenate", "reshape", "slice", "transpose"}
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
+def open_jaxpr(jaxpr: object) -> tuple[core.Jaxpr, list[Array]]:
     """Splits a jaxpr, closed or not, or a `Program`, into its equations and its constants."""
-    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+    return cast(core.Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), list(getattr(jaxpr, "consts", ()))
 
 
-def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+def shaped(atom: Atom) -> jax.core.ShapedArray:
+    """The type of a variable that is known to be an array."""
+    return cast(jax.core.ShapedArray, atom.aval)
+
+
+def scan_counts(params: EqnParams) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in params:  # JAX 0.10
         return params["num_consts"], params["num_carry"]
@@ -31,7 +36,7 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
-def feeds_only_itself(body: Any, place: int, offset: int) -> bool:
+def feeds_only_itself(body: object, place: int, offset: int) -> bool:
     """Whether output `place` of a jaxpr is the only one that reads input `offset + place`."""
     jaxpr, _ = open_jaxpr(body)
     others = [i != place for i in range(len(jaxpr.outvars))]
@@ -39,28 +44,88 @@ def feeds_only_itself(body: Any, place: int, offset: int) -> bool:
     return not used[offset + place]
 
 
-def bind(eqn: core.JaxprEqn, arrays: Sequence[Any]) -> list[Any]:
+def bind(eqn: core.JaxprEqn, arrays: Sequence[Array]) -> list[Array]:
     """Evaluates an equation as JAX would."""
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def evaluate(
+    program: object,
+    args: Sequence[Held],
+    apply: Callable[[core.JaxprEqn, list[Held]], Sequence[Held]],
+    constant: Callable[[Array], Held],
+    literal: Callable[[Array], Held] | None = None,
+) -> list[Held]:
+    """Walks a program, with `apply` for its equations, on values of any kind.
+
+    `constant` makes such a value from an array that the program closes over and, by default, from
+    a literal.
+    """
+    jaxpr, consts = open_jaxpr(program)
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    scope = dict(zip(variables, [*map(constant, consts), *args], strict=True))
+
+    def read(atom: Atom) -> Held:
+        return (literal or constant)(atom.val) if isinstance(atom, core.Literal) else scope[atom]
+
+    for eqn in jaxpr.eqns:
+        scope.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def program_of(eqn: core.JaxprEqn) -> core.Jaxpr | core.ClosedJaxpr | None:
+    """The one program that an equation calls or scans."""
+    return eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+
+
+def rebuilt(
+    eqn: core.JaxprEqn,
+    xs: Sequence[Array],
+    run: Callable[[object, slice, Sequence[Array]], list[Array]],
+) -> list[Array]:
+    """Builds a branch, a loop or a call anew.
+
+    `run` evaluates an inner program on a slice of the equation's operands, and then more arrays.
+    """
+    params = eqn.params
+    if eqn.primitive is lax.cond_p:
+        branches = [functools.partial(run, b, slice(1, None), ()) for b in params["branches"]]
+        return list(lax.switch(xs[0], branches))
+    if eqn.primitive is lax.while_p:
+        middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        body = functools.partial(run, params["body_jaxpr"], slice(middle, end))
+        test = functools.partial(run, params["cond_jaxpr"], slice(middle))
+        return lax.while_loop(lambda carry: test(carry)[0], body, list(xs[end:]))
+    if eqn.primitive is not lax.scan_p:
+        return run(program_of(eqn), slice(None), ())
+    fixed, carried = scan_counts(params)
+
+    def step(carry: list[Array], slices: list[Array]) -> tuple[PyTree, PyTree]:
+        ys = run(params["jaxpr"], slice(fixed), [*carry, *slices])
+        return ys[:carried], ys[carried:]
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, list(xs[fixed:][:carried]), list(xs[fixed + carried :]), **options)
+    return [*carry, *ys]
+
+
 class Program(NamedTuple):
     """A traced function without its dead code."""
 
-    jaxpr: Any
-    consts: list[Any]
+    jaxpr: core.Jaxpr
+    consts: list[Array]
     """The arrays that it closes over."""
-    structure: Any
+    structure: PyTreeDef
     """The tree structure of its result."""
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         results = jax.core.eval_jaxpr(self.jaxpr, self.consts, *jax.tree.leaves(args))
         return self.structure.unflatten(results)
 
 
-def trace(function: Callable[..., Any], *args: Any) -> Program:
+def trace(function: Function, *args: PyTree) -> Program:
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     jaxpr, consts = open_jaxpr(closed)
     kept = [False] * len(consts) + [True] * len(jaxpr.invars)
@@ -71,15 +136,15 @@ def trace(function: Callable[..., Any], *args: Any) -> Program:
 
 def first_equals(program: Program) -> list[int]:
     """For each result, the first that is made from the same values by the same rearrangements."""
-    first: dict[Any, Any] = {}
-    made: dict[Any, Any] = {}
+    first: dict[Hashable, Hashable] = {}
+    made: dict[Hashable, Hashable] = {}
 
-    def name(atom: Any) -> Any:
+    def name(atom: Atom) -> Hashable:
         return object() if isinstance(atom, core.Literal) else first.get(atom, atom)
 
     for eqn in program.jaxpr.eqns:
-        if eqn.primitive in _REARRANGEMENTS:
+        if eqn.primitive.name in _MOVES or eqn.primitive is lax.convert_element_type_p:
             recipe = (eqn.primitive, *map(name, eqn.invars), *eqn.params.items())
             first[eqn.outvars[0]] = made.setdefault(recipe, eqn.outvars[0])
-    places: dict[Any, int] = {}
+    places: dict[Hashable, int] = {}
     return [places.setdefault(name(atom), i) for i, atom in enumerate(program.jaxpr.outvars)]

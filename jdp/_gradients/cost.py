@@ -10,12 +10,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from jdp._factored import grams
 from jdp._factored.blocks import Block, Gradient, is_index
 from jdp._factored.units import Unit
 from jdp._gradients.lazy import Declined
+from jdp._types import DTypeLike
 
 
 class _Platform(NamedTuple):

@@ -2,14 +2,14 @@
 
 import dataclasses
 import html
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jdp._factored.blocks import is_index
+from jdp._factored.blocks import Gradient, is_index
 from jdp._gradients import inputs, per_example
+from jdp._types import Examples, Key, Loss, Params
 
 
 class Row(NamedTuple):
@@ -25,17 +25,26 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """What `explain` returns. Print it, or read its `rows`."""
+    """What `explain` returns: a table to print.
+
+    Attributes:
+        rows: For each parameter, its `path`, `shape`, `form` ("factored" or "dense"),
+            `bytes_per_example` and `reason`.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> (row,) = jdp.explain(jnp.vdot, w, x).rows
+        >>> row.shape, row.bytes_per_example
+        ((2,), 8)
+    """
 
     rows: tuple[Row, ...]
     _all_dense: int
 
     def _cells(self) -> list[tuple[str, ...]]:
         header = ("parameter", "shape", "form", "bytes/example", "why")
-        body = [
-            (r.path, "×".join(map(str, r.shape)), r.form, f"{r.bytes_per_example:,}", r.reason)
-            for r in self.rows
-        ]
+        body = ((p, "×".join(map(str, s)), form, f"{n:,}", why) for p, s, form, n, why in self.rows)
         return [header, *body]
 
     def _total(self) -> str:
@@ -58,20 +67,32 @@ class Explanation:
 
 
 def explain(
-    loss: Callable[..., Any], params: Any, batch: Any, *, key: Any = None, has_aux: bool = False
+    loss: Loss,
+    params: Params,
+    batch: Examples,
+    *,
+    key: Key | None = None,
+    has_aux: bool = False,
 ) -> Explanation:
-    """Shows the form of each parameter's gradient, what it costs, and why.
+    """Shows the form of each parameter's gradient, what it costs, and why. It only traces.
 
-    It takes the arguments of `per_example_grad`, and only traces: it reads shapes, not values.
+    Args:
+        loss, has_aux: As for `per_example_grad`.
+        params, batch, key: As for the function that it returns. Only their shapes are read.
 
     Returns:
-        A printable table. Each of its `rows` has a `path`, `shape`, `form` ("factored" or
-        "dense"), `bytes_per_example` and `reason`.
+        An `Explanation`.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> loss = lambda w, x: jnp.tanh(x @ w).sum()
+        >>> jdp.explain(loss, jnp.zeros((64, 64)), jnp.ones((8, 64))).rows[0].form
+        'factored'
     """
     inputs.check_params(params)
     reasons: list[str] = []
 
-    def gradients(params: Any, batch: Any, key: Any) -> Any:
+    def gradients(params: Params, batch: Examples, key: Key | None) -> list[Gradient]:
         result = per_example.compute(loss, has_aux, params, inputs.unpack(batch, key)[0])
         reasons[:] = result.reasons.values()
         return list(result.gradients.values())

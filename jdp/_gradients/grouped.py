@@ -1,8 +1,5 @@
 """Ordinary gradients in which a recurrent weight's many small products become a few large ones."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 
 from jdp import _checks
@@ -10,9 +7,10 @@ from jdp._factored import mesh
 from jdp._gradients import compat, pack
 from jdp._gradients.interpreter import interpret
 from jdp._gradients.lazy import Settings, Value
+from jdp._types import Array, Function, Loss, Params
 
 
-def _merged(value: Value, group_size: int | None) -> Any:
+def _merged(value: Value, group_size: int | None) -> Array:
     """The gradient, with its products merged if several of them fill the same window."""
     terms = value.terms or ()
     products = [t for t in terms if t.is_outer and not any(f.hot for f in t.factors)]
@@ -21,7 +19,7 @@ def _merged(value: Value, group_size: int | None) -> Any:
     return pack.evaluate(terms, value.array, group_size)
 
 
-def grouped_grad(loss: Callable[..., Any], *, group_size: int | None = None) -> Callable[..., Any]:
+def grouped_grad(loss: Loss, *, group_size: int | None = None) -> Function:
     """Like `jax.grad`, with a recurrent weight's per-step products merged. It is not private.
 
     This pays at small batch sizes, where each step's product is too thin to run efficiently.
@@ -35,13 +33,18 @@ def grouped_grad(loss: Callable[..., Any], *, group_size: int | None = None) -> 
 
     Returns:
         A function with the arguments of `loss` that returns what `jax.grad(loss)` does.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> print(jdp.grouped_grad(lambda w: jnp.sum(w**2))(jnp.ones(2)))
+        [2. 2.]
     """
     if group_size is not None:
         group_size = _checks.integer("group_size", group_size)
     settings = Settings(grouping=True, group_size=group_size)
 
-    def grad(params: Any, *args: Any, **kwargs: Any) -> Any:
-        def plain(params: Any) -> Any:
+    def grad(params: Params, *args: object, **kwargs: object) -> Params:
+        def plain(params: Params) -> Params:
             return jax.grad(loss)(params, *args, **kwargs)
 
         try:
@@ -49,7 +52,7 @@ def grouped_grad(loss: Callable[..., Any], *, group_size: int | None = None) -> 
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
             return plain(params)  # The loss reads values, which only works outside `jit`.
 
-        def rewritten(params: Any) -> Any:
+        def rewritten(params: Params) -> Params:
             outputs = interpret(program, list(map(Value, jax.tree.leaves(params))), settings)
             return program.structure.unflatten(_merged(output, group_size) for output in outputs)
 

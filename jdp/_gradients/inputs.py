@@ -1,6 +1,6 @@
 """Checks and unpacks what a user passes: parameters, a batch and a key."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,18 @@ from jax.tree_util import keystr
 from jdp._factored import mesh
 from jdp._factored.batch import Batch, Origin
 from jdp._gradients import isolation
+from jdp._types import Array, Examples, Key, Params, PyTree
 
 
 class Rows(NamedTuple):
     """A batch, with a key for each example if the loss takes one."""
 
-    examples: Any
-    mask: jax.Array
-    keys: jax.Array | None
+    examples: Examples
+    mask: Array
+    keys: Array | None
 
 
-def check_params(params: Any) -> None:
+def check_params(params: Params) -> None:
     entries = jax.tree.leaves_with_path(params)
     if not entries:
         raise ValueError("params has no arrays to differentiate.")
@@ -34,7 +35,7 @@ def check_params(params: Any) -> None:
             )
 
 
-def _length(examples: Any) -> int:
+def _length(examples: Examples) -> int:
     entries = jax.tree.leaves_with_path(examples)
     if not entries:
         raise ValueError("batch has no arrays.")
@@ -53,13 +54,9 @@ def _length(examples: Any) -> int:
     return int(first.shape[0])
 
 
-def _keys(key: Any, mask: jax.Array, origin: Origin | None) -> jax.Array:
+def _keys(key: Key, mask: Array, origin: Origin | None) -> Array:
     """A key for each example, which follows the record and not its row where records have ids."""
-    dtype = getattr(key, "dtype", None)
-    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    if not (key.ndim == 0 if is_typed else dtype == jnp.uint32 and key.ndim == 1):
-        raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
-    if not isolation.draws_apart((key if is_typed else jax.random.wrap_key_data(key)).dtype):
+    if not isolation.draws_apart((key if key.ndim == 0 else jax.random.wrap_key_data(key)).dtype):
         key = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="threefry2x32")
     if origin is not None:
         words = jnp.concatenate([origin.seed, origin.ids], axis=1)
@@ -69,7 +66,7 @@ def _keys(key: Any, mask: jax.Array, origin: Origin | None) -> jax.Array:
             rows = rows + (jax.lax.axis_index(axes) * len(mask)).astype(jnp.uint32)
         words = rows[:, None]
 
-    def derive(words: jax.Array) -> jax.Array:
+    def derive(words: Array) -> Array:
         derived = key
         for word in words:
             derived = jax.random.fold_in(derived, word)
@@ -78,12 +75,10 @@ def _keys(key: Any, mask: jax.Array, origin: Origin | None) -> jax.Array:
     return jax.vmap(derive)(words)
 
 
-def unpack(batch: Any, key: Any) -> tuple[Rows, Origin | None]:
+def unpack(batch: Examples, key: Key | None) -> tuple[Rows, Origin | None]:
     """The rows of a batch, and where it came from."""
     if not isinstance(batch, Batch):
-        if any(
-            isinstance(x, Batch) for x in jax.tree.leaves(batch, lambda x: isinstance(x, Batch))
-        ):
+        if Batch in map(type, jax.tree.leaves(batch, lambda x: isinstance(x, Batch))):
             raise TypeError("A Batch must be the whole batch argument, not a part of it.")
         batch = Batch(batch, np.ones(_length(batch), bool))
     rows, mask, origin = _length(batch.examples), jnp.asarray(batch.mask), batch._origin
@@ -97,12 +92,14 @@ def unpack(batch: Any, key: Any) -> tuple[Rows, Origin | None]:
             "Keep one row for each record; for several views of one, use jdp.average_views."
         )
 
-    def prepare(mask: jax.Array, origin: Origin | None, key: Any, _: Any) -> Any:
+    def prepare(mask: Array, origin: Origin | None, key: Key | None, _: Examples) -> PyTree:
         mask = mask.astype(bool) if origin is None else mask.astype(bool) & origin.sampled
         mask = mesh.vary(mask, mesh.varying_axes(batch))
         return mask, None if key is None else _keys(key, mask, origin)
 
-    if key is not None and not hasattr(key, "dtype"):
+    dtype = getattr(key, "dtype", np.dtype(object))
+    is_typed = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    if key is not None and not ((is_typed or dtype == jnp.uint32) and key.ndim == (not is_typed)):
         raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
     specs = mesh.row_spec(batch)
     mask, keys = mesh.automatically(prepare, specs, mask, origin, key, batch.examples)

@@ -8,7 +8,6 @@ speed and never correctness.
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,25 +15,21 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jdp._gradients import compat, isolation
+from jdp._gradients import compat
 from jdp._gradients.lazy import Declined, Settings, Value
-from jdp._gradients.rules import control, table
+from jdp._gradients.rules.table import RULES, Op
 
 _MOST_COPIES = 8
 
 
-def _literal(value: Any) -> Value:
+def _literal(value: jax.Array) -> Value:
     is_zero = np.ndim(value) == 0 and jnp.issubdtype(jax.typeof(value).dtype, jnp.floating)
     return Value(value, () if is_zero and value == 0 else None, common=True)
 
 
-def _is_real(var: Any) -> bool:
-    aval = var.aval
-    return (
-        isinstance(aval, jax.core.ShapedArray)
-        and jnp.issubdtype(aval.dtype, jnp.floating)
-        and aval.size > 0
-    )
+def _is_real(var: core.Var) -> bool:
+    aval, is_array = compat.shaped(var), isinstance(var.aval, jax.core.ShapedArray)
+    return is_array and jnp.issubdtype(aval.dtype, jnp.floating) and aval.size > 0
 
 
 def _untangled(value: Value) -> Value:
@@ -59,48 +54,21 @@ def _why(eqn: core.JaxprEqn, inputs: list[Value]) -> str | None:
     return next((value.why for value in inputs if value.why), None)
 
 
-def _after_cast(x: Value, y: Value) -> Value:
-    """Remembers a half-precision gradient, which is cast only because its parameter is wider."""
-    narrow = x.array if x.narrow is None else x.narrow
-    is_half = jax.typeof(narrow).dtype in (jnp.bfloat16, jnp.float16)
-    is_widened = is_half and y.array.dtype in (jnp.float32, jnp.float64)
-    return y._replace(narrow=narrow if is_widened else None, looped=x.looped)
-
-
-def _apply(eqn: core.JaxprEqn, inputs: list[Value], settings: Settings) -> list[Value]:
-    if eqn.primitive in control.RULES:
-        inside = settings._replace(path=(*settings.path, id(eqn)))
-        return control.RULES[eqn.primitive](eqn, inputs, inside, interpret)
-
-    common = all(value.common for value in inputs) and not eqn.effects
-    common |= isolation.refuses_rows(eqn)
-    if settings.grouping:
-        arrays = compat.bind(eqn, [value.array for value in inputs])
-    else:
-        arrays = isolation.bind(eqn, inputs, functools.partial(interpret, settings=settings))
-    outputs = [Value(array, common=common) for array in arrays]
-    if eqn.primitive is lax.convert_element_type_p:
-        outputs = [_after_cast(*inputs, *outputs)]
-    rule = table.RULES.find(eqn.primitive)
-    if rule is not None and all(map(_is_real, eqn.outvars)):
+def _apply(settings: Settings, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
+    op, why = Op(eqn, inputs, settings._replace(path=(*settings.path, id(eqn))), interpret), None
+    rule = RULES.get(eqn.primitive.name)
+    if rule and compat.program_of(eqn):
+        return rule(op)
+    outputs = op.ys
+    if rule and all(map(_is_real, eqn.outvars)):
         try:
-            return list(map(_untangled, rule(eqn.params, inputs, outputs, settings)))
+            return list(map(_untangled, rule(op)))
         except Declined as declined:
-            if str(declined):
-                return [output._replace(why=str(declined)) for output in outputs]
-    return [output._replace(why=_why(eqn, inputs)) for output in outputs]
+            why = str(declined)
+    return [output._replace(why=why or _why(eqn, inputs)) for output in outputs]
 
 
-def interpret(jaxpr: Any, inputs: Sequence[Value], settings: Settings) -> list[Value]:
+def interpret(jaxpr: object, inputs: Sequence[Value], settings: Settings) -> list[Value]:
     """Evaluates a jaxpr, whose constants do not depend on the example."""
-    jaxpr, constants = compat.open_jaxpr(jaxpr)
-    values = [*(Value(constant, common=True) for constant in constants), *inputs]
-    scope = dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
-
-    def read(atom: Any) -> Value:
-        return _literal(atom.val) if isinstance(atom, core.Literal) else scope[atom]
-
-    for eqn in jaxpr.eqns:
-        outputs = _apply(eqn, [read(atom) for atom in eqn.invars], settings)
-        scope.update(zip(eqn.outvars, outputs, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    apply = functools.partial(_apply, settings)
+    return compat.evaluate(jaxpr, inputs, apply, lambda array: Value(array, common=True), _literal)

@@ -11,8 +11,6 @@ Either would move the sum by many times the bound.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +21,9 @@ from jax.extend.core import primitives
 
 from jdp._gradients import compat
 from jdp._gradients.lazy import Value
+from jdp._types import Array, PyTree
 
-Run = Callable[[Any, Sequence[Value]], list[Value]]
+Run = Callable[[object, Sequence[Value]], list[Value]]
 
 _KEYED = (
     primitives.random_bits_p,
@@ -35,7 +34,7 @@ _KEYED = (
 )
 
 
-def draws_apart(key_dtype: Any) -> bool:
+def draws_apart(key_dtype: object) -> bool:
     """Whether a generator is known to draw each row from that row's key: Threefry and Philox."""
     return str(key_dtype) in ("key<fry>", "key<fry4>", "key<phx2>", "key<phx4>")
 
@@ -62,10 +61,10 @@ def refuses_rows(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive.name == "nonbatchable"
 
 
-def _convolve(eqn: core.JaxprEqn, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+def _convolve(eqn: core.JaxprEqn, lhs: Array, rhs: Array) -> Array:
     """Convolves all examples' finite entries at once, and settles the others' results apart."""
 
-    def plain(pair: Sequence[jax.Array]) -> Any:
+    def plain(pair: Sequence[Array]) -> Array:
         return compat.bind(eqn, pair)[0]
 
     finite = jnp.isfinite(lhs), jnp.isfinite(rhs)
@@ -81,13 +80,11 @@ def _convolve(eqn: core.JaxprEqn, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     apart = custom_vmap(lambda _, pair: plain(pair))
 
     @apart.def_vmap
-    def only_if_needed(rows: int, batched: list[Any], good: Any, pair: Any) -> tuple[Any, bool]:
-        def row(i: jax.Array) -> Any:
-            return plain(
-                [x[i] if mapped else x for x, mapped in zip(pair, batched[1], strict=True)]
-            )
+    def only_if_needed(rows: int, batched: PyTree, good: Array, pair: PyTree) -> PyTree:
+        def row(i: Array) -> Array:
+            return plain([x[i] if batched[1][k] else x for k, x in enumerate(pair)])
 
-        def one_by_one() -> Any:
+        def one_by_one() -> Array:
             return lax.map(row, jnp.arange(rows))
 
         like = jax.eval_shape(one_by_one)
@@ -96,30 +93,7 @@ def _convolve(eqn: core.JaxprEqn, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     return jnp.where(good, result, apart(good, lax.stop_gradient([lhs, rhs])))
 
 
-def _arrays(run: Run, jaxpr: Any, inputs: Sequence[Value]) -> list[Any]:
-    return [output.array for output in run(jaxpr, inputs)]
-
-
-def _cond(eqn: core.JaxprEqn, inputs: list[Value], run: Run) -> list[Any]:
-    index, *operands = inputs
-    branches = [partial(_arrays, run, jaxpr, operands) for jaxpr in eqn.params["branches"]]
-    return list(lax.switch(index.array, branches))
-
-
-def _while(eqn: core.JaxprEqn, inputs: list[Value], run: Run) -> list[Any]:
-    first = eqn.params["cond_nconsts"]
-    second = first + eqn.params["body_nconsts"]
-
-    def test(carry: list[Any]) -> Any:
-        return _arrays(run, eqn.params["cond_jaxpr"], [*inputs[:first], *map(Value, carry)])[0]
-
-    def body(carry: list[Any]) -> list[Any]:
-        return _arrays(run, eqn.params["body_jaxpr"], [*inputs[first:second], *map(Value, carry)])
-
-    return lax.while_loop(test, body, [value.array for value in inputs[second:]])
-
-
-def bind(eqn: core.JaxprEqn, inputs: Sequence[Value], run: Run) -> list[Any]:
+def bind(eqn: core.JaxprEqn, inputs: Sequence[Value], run: Run) -> list[Array]:
     """Evaluates an equation so that, under `vmap`, each row depends on its own example alone.
 
     `run` evaluates a program that the equation holds, in the same way.
@@ -133,12 +107,15 @@ def bind(eqn: core.JaxprEqn, inputs: Sequence[Value], run: Run) -> list[Any]:
         return [_convolve(eqn, *arrays)]
     if not (_shares_randomness(eqn) or hides_a_leak(eqn)):
         return compat.bind(eqn, arrays)
-    inputs = [Value(value.array, common=value.common) for value in inputs]
-    if eqn.primitive is lax.cond_p and shared[0] and not eqn.params.get("branches_platforms"):
-        return _cond(eqn, inputs, run)
+    is_branch = eqn.primitive is lax.cond_p and not eqn.params.get("branches_platforms")
     # Run one example at a time, such a loop would return a counter for each. One that the model
     # has mapped may have a test for each row, which lax refuses.
     is_loop = eqn.primitive is lax.while_p and not eqn.params["cond_jaxpr"].out_avals[0].shape
-    if is_loop and _holds(eqn, refuses_rows):
-        return _while(eqn, inputs, run)
+    if (is_branch and shared[0]) or (is_loop and _holds(eqn, refuses_rows)):
+
+        def inner(program: object, own: slice, more: Sequence[Array]) -> list[Array]:
+            fixed = (Value(x.array, common=x.common) for x in inputs[own])
+            return [y.array for y in run(program, [*fixed, *map(Value, more)])]
+
+        return compat.rebuilt(eqn, arrays, inner)
     return list(sequential_vmap(lambda xs: compat.bind(eqn, xs))(arrays))

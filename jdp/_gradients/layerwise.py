@@ -12,16 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jax.extend import core
-from jax.typing import DTypeLike
 
 from jdp._factored import mesh
 from jdp._factored.blocks import Gradient
 from jdp._gradients import compat, pack
 from jdp._gradients.lazy import Path, Value
 from jdp._gradients.rules import arithmetic, control, table
+from jdp._types import Array, DTypeLike
 
 Gradients = dict[int, Gradient]
-Sums = dict[int, jax.Array]
+Sums = dict[int, Array]
 
 
 class Request(NamedTuple):
@@ -29,16 +29,16 @@ class Request(NamedTuple):
 
     groups: Sequence[Sequence[int]]
     """Stacked parameters, by place, that must be finished together or not at all."""
-    finish: Callable[[Mapping[int, Gradient], jax.Array], Sums]
+    finish: Callable[[Mapping[int, Gradient], Array], Sums]
     """Takes one layer's gradients of whole groups, for the batch, and its mask."""
     dtype: DTypeLike
 
 
 def _keeps_values(eqn: core.JaxprEqn) -> bool:
-    rule = table.RULES.find(eqn.primitive)
+    rule = table.RULES.get(eqn.primitive.name)
     if rule is not arithmetic.cast:
         return rule is arithmetic.identity
-    dtypes = (var.aval.dtype for var in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
+    dtypes = (compat.shaped(var).dtype for var in (*eqn.invars, *eqn.outvars))
     return all(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2 for dtype in dtypes)
 
 
@@ -51,12 +51,12 @@ def _sources(jaxpr: core.Jaxpr, outputs: Mapping[int, int]) -> dict[int, tuple[P
     found: dict[int, tuple[Path, int]] = {}
     for eqn in reversed(jaxpr.eqns):
         own = {place: k for k, var in enumerate(eqn.outvars) for place in wanted.get(var, ())}
-        rule = control.RULES.get(eqn.primitive)
+        rule = table.RULES.get(eqn.primitive.name)
         if own and rule is control.scan:
             carried = compat.scan_counts(eqn.params)[1]
             found |= {place: ((id(eqn),), k) for place, k in own.items() if k >= carried}
         elif own and rule in (control.call, control.remat):
-            inner = _sources(compat.open_jaxpr(control.program_of(eqn))[0], own)
+            inner = _sources(compat.open_jaxpr(compat.program_of(eqn))[0], own)
             found |= {place: ((id(eqn), *path), k) for place, (path, k) in inner.items()}
         elif own and _keeps_values(eqn):
             for place, k in own.items():
@@ -65,13 +65,13 @@ def _sources(jaxpr: core.Jaxpr, outputs: Mapping[int, int]) -> dict[int, tuple[P
     return found
 
 
-def split_common(gradients: Gradients) -> tuple[Gradients, dict[int, jax.Array | None]]:
+def split_common(gradients: Gradients) -> tuple[Gradients, dict[int, Array | None]]:
     """The parts that have an example axis under `vmap`, and those that have none."""
     own = {place: dataclasses.replace(g, common=None) for place, g in gradients.items()}
     return own, {place: gradient.common for place, gradient in gradients.items()}
 
 
-def joined(own: Gradients, common: Mapping[int, jax.Array | None], firsts: list[int]) -> Gradients:
+def joined(own: Gradients, common: Mapping[int, Array | None], firsts: list[int]) -> Gradients:
     """Undoes `split_common`, and makes one array again of those that were equal before `vmap`."""
     arrays, structure = jax.tree.flatten(own)
     own = jax.tree.unflatten(structure, [arrays[first] for first in firsts])
@@ -81,7 +81,7 @@ def joined(own: Gradients, common: Mapping[int, jax.Array | None], firsts: list[
 class Finisher:
     """Carries out a `Request` for the groups whose gradients come straight out of one scan."""
 
-    def __init__(self, request: Request, program: compat.Program, leaves: int, mask: jax.Array):
+    def __init__(self, request: Request, program: compat.Program, leaves: int, mask: Array):
         self._request, self._mask = request, mask
         first = len(program.jaxpr.outvars) - leaves
         places = [place for group in request.groups for place in group]
@@ -99,27 +99,25 @@ class Finisher:
     def finish(self, path: Path, outputs: Sequence[Value]) -> Sums:
         if path not in self._outputs:
             return {}
-        values = {place: outputs[k] for place, k in self._outputs[path].items()}
-        program = compat.trace(
-            lambda: split_common({place: pack.gradient(y)[0] for place, y in values.items()})
-        )
+        ys = [(place, outputs[k]) for place, k in self._outputs[path].items()]
+        program = compat.trace(lambda: split_common({p: pack.gradient(y)[0] for p, y in ys}))
         own, common = program()
         firsts = compat.first_equals(program)[: len(jax.tree.leaves(own))]
         request = self._request
 
         @custom_vmap
-        def over_batch(mask: jax.Array, own: Gradients, common: Sums) -> Sums:
+        def over_batch(mask: Array, own: Gradients, common: Sums) -> Sums:
             """Only gives the types: it is always under `vmap`, whose rule replaces it."""
             zeros = {place: jnp.zeros(g.shape, request.dtype) for place, g in own.items()}
             return mesh.vary(zeros, mesh.varying_axes((mask, own, common)))
 
         @over_batch.def_vmap
         def rule(
-            rows: int, mapped: list[object], mask: jax.Array, own: Gradients, common: Sums
+            rows: int, mapped: list[object], mask: Array, own: Gradients, common: Sums
         ) -> tuple[Sums, dict[int, bool]]:
             assert mapped[0] and not any(jax.tree.leaves(mapped[2]))
 
-            def with_rows(array: jax.Array, has_rows: bool) -> jax.Array:
+            def with_rows(array: Array, has_rows: bool) -> Array:
                 return array if has_rows else jnp.broadcast_to(array, (rows, *array.shape))
 
             own = jax.tree.map(with_rows, own, mapped[1])

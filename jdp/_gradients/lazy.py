@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
 
 from jdp._factored import mesh
+from jdp._types import Array, DTypeLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,12 +41,12 @@ def axis_of(*labels: Label) -> tuple[Label, ...]:
 class Factor(NamedTuple):
     """An array with a label for each axis."""
 
-    array: jax.Array
+    array: Array
     labels: tuple[Label, ...]
     hot: Label | None = None
     """If set, `array` holds indices along this further axis, or -1, as one-hot vectors would."""
 
-    def arranged(self, *groups: Sequence[Label]) -> jax.Array:
+    def arranged(self, *groups: Sequence[Label]) -> Array:
         """The array with one axis for each group of labels, broadcast along those that it lacks."""
         wanted = [label for group in groups for label in group]
         order = [self.labels.index(label) for label in wanted if label in self.labels]
@@ -57,7 +58,7 @@ class Factor(NamedTuple):
         return array.reshape([extent(group) for group in groups])
 
 
-def factor(array: Any, labels: Sequence[Label], hot: Label | None = None) -> Factor:
+def factor(array: Array, labels: Sequence[Label], hot: Label | None = None) -> Factor:
     """Makes a factor. An array split over explicit mesh axes is gathered, so any reshape works."""
     array = jnp.asarray(array)
     if any(mesh.spec(array)):
@@ -76,7 +77,7 @@ class Term:
     """Whether this is one plain array that is the same for every example."""
     activation: bool = False
     """Whether it comes from a product with a weight, and so is seldom a parameter's gradient."""
-    precision: Any = None
+    precision: PrecisionLike = None
     operands: DTypeLike | None = None
     """The dtype that the model multiplies in, if the term stands for one of its products."""
     source: object = dataclasses.field(default_factory=object)
@@ -84,6 +85,9 @@ class Term:
 
     def replace(self, **changes: Any) -> "Term":
         return dataclasses.replace(self, **changes)
+
+    def with_factor(self, place: int, new: Factor) -> "Term":
+        return self.replace(factors=(*self.factors[:place], new, *self.factors[place + 1 :]))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -117,11 +121,7 @@ class Term:
 
     def spanning(self, labels: Sequence[Label] = ()) -> list[int]:
         """The float factors that span the labels, smallest first. Declines if there are none."""
-        fitting = [
-            k
-            for k, f in enumerate(self.factors)
-            if not f.hot and all(label in f.labels for label in labels)
-        ]
+        fitting = [k for k, f in enumerate(self.factors) if not f.hot and {*labels} <= {*f.labels}]
         if not fitting:
             raise Declined
         return sorted(fitting, key=lambda k: self.factors[k].array.size)
@@ -138,7 +138,7 @@ class Term:
         return stack * extent(self.positions) * width
 
     def relabel(
-        self, old: Label, new: Sequence[Label], change: Callable[[Factor, int | None], Any]
+        self, old: Label, new: Sequence[Label], change: Callable[[Factor, int | None], Array]
     ) -> "Term":
         """Replaces a label by others, changing each array that spans it.
 
@@ -158,7 +158,7 @@ class Term:
         axes = tuple(axis_of(*swap(axis)) for axis in self.axes)
         return self.replace(factors=tuple(map(update, self.factors)), axes=axes)
 
-    def stored(self, array: jax.Array) -> jax.Array:
+    def stored(self, array: Array) -> Array:
         """A float factor that a rule has widened, back in bfloat16 if the product reads that."""
         return array.astype(jnp.bfloat16) if self.operands == jnp.bfloat16 else array
 
@@ -172,7 +172,7 @@ Terms = tuple[Term, ...]
 class Value(NamedTuple):
     """A variable of the program."""
 
-    array: Any
+    array: Array
     """Its value by the original equation. If only the terms are used, this is dead code."""
     terms: Terms | None = None
     """Terms that sum to it, if known. No terms at all means zeros."""
@@ -180,7 +180,7 @@ class Value(NamedTuple):
     """Whether it is known not to depend on the example."""
     why: str | None = None
     """Why it has no terms, if it might have had some."""
-    narrow: jax.Array | None = None
+    narrow: Array | None = None
     """The same values in fewer bits, if the array was cast from those."""
     looped: bool = False
     """Whether its leading axis counts the steps of a scan."""
@@ -202,10 +202,10 @@ class Declined(Exception):
 class Layers(Protocol):
     """Finishes the gradients of stacked layers inside the scan that makes them."""
 
-    def finish(self, path: Path, outputs: Sequence[Value]) -> dict[int, jax.Array]:
+    def finish(self, path: Path, outputs: Sequence[Value]) -> dict[int, Array]:
         """One layer's sums over the batch, by parameter, from the results of a scan's body."""
 
-    def keep(self, sums: dict[int, jax.Array]) -> None:
+    def keep(self, sums: dict[int, Array]) -> None:
         """Takes those sums, stacked."""
 
 

@@ -2,38 +2,37 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jdp import _checks
 from jdp._factored.batch import Records
+from jdp._types import Array, Example, Key, Loss, Params, PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Views:
-    loss: Callable[..., Any]
+    loss: Loss
     count: int
 
-    def __call__(self, params: Any, example: Any, key: Any = None) -> Any:
+    def __call__(self, params: Params, example: Example, key: Key | None = None) -> PyTree:
         if key is None:
             raise TypeError(
                 "average_views needs randomness: pass key=... with the batch, or "
                 "loss_takes_key=True to jdp.fit."
             )
         keys = jax.random.split(key, self.count)
-        result = jax.vmap(self.loss, (None, None, 0))(params, example, keys)
+        result: PyTree = jax.vmap(self.loss, (None, None, 0))(params, example, keys)
         if isinstance(result, tuple | list):
             return result[0].mean(0), *result[1:]
         return result.mean(0)
 
 
-def average_views(loss: Callable[..., Any], views: int) -> Callable[..., Any]:
+def average_views(loss: Loss, views: int) -> Loss:
     """Averages a random loss over several keys: augmentation multiplicity.
 
-    The views of an example make one gradient, which is clipped once, so they cost no privacy
-    (De et al., arXiv:2204.13650).
+    The views of an example make one gradient, which is clipped once, so they cost no privacy.
 
     Args:
         loss: `loss(params, example, key)`, which augments the example by the key.
@@ -41,15 +40,25 @@ def average_views(loss: Callable[..., Any], views: int) -> Callable[..., Any]:
 
     Returns:
         A loss with the same arguments. An auxiliary result gains a leading axis of views.
+
+    Example:
+        >>> import jax, jdp
+        >>> noisy = lambda w, x, key: w * x + jax.random.uniform(key)
+        >>> print(jdp.average_views(noisy, 1000)(2.0, 3.0, jax.random.key(0)).round(1))
+        6.5
+
+    References:
+        De et al., Unlocking High-Accuracy Differentially Private Image Classification through
+        Scale, arXiv:2204.13650.
     """
     return _Views(loss, _checks.integer("views", views))
 
 
-def view_count(loss: Callable[..., Any]) -> int:
+def view_count(loss: Loss) -> int:
     return loss.count if isinstance(loss, _Views) else 1
 
 
-def _takes_batches(loss: Callable[..., Any], params: Any, example: Any, *key: Any) -> bool:
+def _takes_batches(loss: Loss, params: Params, example: Example, *key: Key) -> bool:
     """Whether a loss can be traced on two rows."""
     try:
         batch = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), example)
@@ -59,7 +68,7 @@ def _takes_batches(loss: Callable[..., Any], params: Any, example: Any, *key: An
     return True
 
 
-def _called(loss: Callable[..., Any], params: Any, example: Any, *key: Any) -> Any:
+def _called(loss: Loss, params: Params, example: Example, *key: Key) -> PyTree:
     try:
         return loss(params, example, *key)
     except Exception as error:
@@ -75,23 +84,16 @@ def _called(loss: Callable[..., Any], params: Any, example: Any, *key: Any) -> A
 
 def check_scalar(value: object, hint: str = "") -> None:
     """Refuses a loss's result unless it is one float. `hint` is more advice for several results."""
-    is_array = isinstance(value, float) or hasattr(value, "dtype")
-    if (
-        is_array
-        and not getattr(value, "shape", ())
-        and jnp.issubdtype(jnp.result_type(value), jnp.floating)
-    ):
+    dtype = getattr(value, "dtype", float if isinstance(value, float) else object)
+    if jnp.issubdtype(dtype, jnp.floating) and not getattr(value, "shape", ()):
         return
     fix = "Sum or average it, as a float."
     if isinstance(value, tuple | list | dict):
         fix = f"Keep only the loss, as in lambda *args: loss(*args)[0]{hint}."
-    raise TypeError(
-        f"loss must return one real scalar for one example, but it returned {_describe(value)}. "
-        f"{fix}"
-    )
+    raise TypeError(f"loss must return one real scalar, but it returned {_describe(value)}. {fix}")
 
 
-def _checked(loss: Callable[..., Any], has_aux: bool, *args: Any) -> tuple[jax.Array, Any]:
+def _checked(loss: Loss, has_aux: bool, *args: PyTree) -> tuple[Array, PyTree]:
     result = _called(loss, *args)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"With has_aux=True, loss must return a pair, not {_describe(result)}.")
@@ -100,19 +102,17 @@ def _checked(loss: Callable[..., Any], has_aux: bool, *args: Any) -> tuple[jax.A
     return jnp.asarray(value), aux
 
 
-def _describe(result: Any) -> str:
-    return str(
-        jax.tree.map(lambda x: jax.typeof(x).str_short() if hasattr(x, "dtype") else x, result)
-    )
+def _describe(tree: PyTree) -> str:
+    return str(jax.tree.map(lambda x: jax.typeof(x).str_short() if hasattr(x, "ndim") else x, tree))
 
 
-def unit_loss(loss: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[jax.Array, Any]]:
+def unit_loss(loss: Loss, has_aux: bool) -> Callable[..., tuple[Array, PyTree]]:
     """The loss of one unit of privacy, an example or a user, with its auxiliary result."""
 
-    def of_record(params: Any, example: Any, key: Any) -> tuple[jax.Array, Any]:
+    def of_record(params: Params, example: Example, key: Key | None) -> tuple[Array, PyTree]:
         return _checked(loss, has_aux, params, example, *([] if key is None else [key]))
 
-    def of_unit(params: Any, unit: Any, key: Any) -> tuple[jax.Array, Any]:
+    def of_unit(params: Params, unit: Example, key: Key | None) -> tuple[Array, PyTree]:
         if not isinstance(unit, Records):
             return of_record(params, unit, key)
         keys = None if key is None else jax.random.split(key, len(unit.mask))

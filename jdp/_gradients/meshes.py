@@ -1,21 +1,23 @@
 """Losses that know about the mesh: those that name explicit axes, and those that communicate."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import cast
 
 import jax
 from jax.extend import core
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jdp._factored import mesh
+from jdp._factored.mesh import Axes
 from jdp._gradients import compat
+from jdp._types import Array, Example, Examples, Function, Params, PyTree
 
 # These name an axis, but move no values along it.
 _LOCAL = ("axis_index", "pvary")
 
 
-def _collectives(jaxpr: Any, own: frozenset[Any]) -> Iterator[tuple[str, Any]]:
+def _collectives(jaxpr: object, own: frozenset[Hashable]) -> Iterator[tuple[str, Hashable]]:
     """Each primitive that communicates along an axis bound outside the program, and that axis."""
     for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
         if eqn.primitive.name not in _LOCAL:
@@ -27,7 +29,7 @@ def _collectives(jaxpr: Any, own: frozenset[Any]) -> Iterator[tuple[str, Any]]:
             yield from _collectives(inner, own.union(bound))
 
 
-def check_isolated(program: compat.Program, example: Any) -> None:
+def check_isolated(program: compat.Program, example: Example) -> None:
     """Refuses a loss that exchanges values with the examples on other devices."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     for name, axis in _collectives(program.jaxpr, frozenset()):
@@ -39,18 +41,18 @@ def check_isolated(program: compat.Program, example: Any) -> None:
             )
 
 
-def _retype(aval: Any) -> Any:
+def _retype(aval: object) -> object:
     if not isinstance(aval, jax.core.ShapedArray):
         return aval
     return aval.update(sharding=NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec()))
 
 
-def _convert(rows: tuple[Any, ...], value: Any) -> Any:
+def _convert(rows: Axes, value: object) -> object:
     """A parameter of an equation, for automatic axes."""
     if type(value) is tuple:
         return tuple(_convert(rows, item) for item in value)
     if isinstance(value, NamedSharding):
-        return NamedSharding(mesh.made_automatic(value.mesh), PartitionSpec())
+        return NamedSharding(mesh.made_automatic(value.mesh), PartitionSpec())  # type: ignore
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         avals = [_retype(var.aval) for var in compat.open_jaxpr(value)[0].invars]
         closed = jax.make_jaxpr(functools.partial(_evaluate, rows, value))(*avals)
@@ -58,33 +60,27 @@ def _convert(rows: tuple[Any, ...], value: Any) -> Any:
     return value
 
 
-def _evaluate(rows: tuple[Any, ...], jaxpr: Any, *args: Any) -> list[Any]:
+def _evaluate(rows: Axes, jaxpr: object, *args: Array) -> list[Array]:
     """Evaluates under automatic axes a jaxpr that was traced under explicit ones."""
-    jaxpr, consts = compat.open_jaxpr(jaxpr)
-    scope = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*mesh.enter(consts), *args], strict=True))
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else scope[atom]
-
-    for eqn in jaxpr.eqns:
-        inputs, name = [read(atom) for atom in eqn.invars], eqn.primitive.name
-        if name == "reshard":
-            results = inputs
-        else:
+    def apply(eqn: core.JaxprEqn, xs: list[Array]) -> list[Array]:
+        name = eqn.primitive.name
+        if name != "reshard":
             if name == "shard_map":
                 params = {**eqn.params, "mesh": mesh.made_automatic(eqn.params["mesh"])}
             else:
                 params = {key: _convert(rows, value) for key, value in eqn.params.items()}
-            results = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(params))
-            results = results if eqn.primitive.multiple_results else [results]
-        if name in ("reshard", "dot_general"):
-            wanted = mesh.without(eqn.outvars[0].aval.sharding.spec, rows)
-            results = [jax.lax.with_sharding_constraint(results[0], wanted)]
-        scope.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+            results = eqn.primitive.bind(*xs, **eqn.primitive.get_bind_params(params))
+            xs = results if eqn.primitive.multiple_results else [results]
+        if name not in ("reshard", "dot_general"):
+            return xs
+        wanted = mesh.without(compat.shaped(eqn.outvars[0]).sharding.spec, rows)
+        return [jax.lax.with_sharding_constraint(xs[0], wanted)]
+
+    return compat.evaluate(jaxpr, args, apply, mesh.enter, lambda literal: literal)
 
 
-def without_explicit_axes(function: Callable[..., Any], params: Any, *batched: Any) -> Any:
+def without_explicit_axes(function: Function, params: Params, *batched: Examples) -> Function:
     """Traces `function` on one row under explicit axes, and returns it for automatic ones.
 
     A function that names explicit axes, or closes over arrays that are split along them, cannot
@@ -92,16 +88,16 @@ def without_explicit_axes(function: Callable[..., Any], params: Any, *batched: A
     axes that the rows are split along.
     """
 
-    def one_row(leaf: Any) -> Any:
+    def one_row(leaf: Array) -> jax.core.ShapedArray:
         aval = jax.typeof(leaf)
         sharding = aval.sharding.update(spec=PartitionSpec(*aval.sharding.spec[1:]))
         return aval.update(shape=aval.shape[1:], sharding=sharding)
 
-    with jax.sharding.use_abstract_mesh(mesh.explicit_mesh((params, batched))):
+    with jax.sharding.use_abstract_mesh(cast(AbstractMesh, mesh.explicit_mesh((params, batched)))):
         program = compat.trace(function, params, *jax.tree.map(one_row, batched))
     rows = mesh.axes_in(mesh.row_spec(batched))
 
-    def converted(*args: Any) -> Any:
+    def converted(*args: PyTree) -> PyTree:
         return program.structure.unflatten(_evaluate(rows, program, *jax.tree.leaves(args)))
 
     return converted

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -15,12 +15,15 @@ from jdp._factored import blocks, units
 from jdp._factored.blocks import STACK, Block, Gradient, Layout
 from jdp._gradients import cost, images, windows
 from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, extent
+from jdp._types import Array, PyTree
+
+Groups = Sequence[Sequence[Label]]
 
 _MISMATCH = "its uses split its axes in different ways"
 _NO_FACTORS = "its gradient has no smaller factors"
 
 
-def _flat_index(hot: Sequence[Factor], own: Sequence[Label], groups: Any) -> jax.Array:
+def _flat_index(hot: Sequence[Factor], own: Sequence[Label], groups: Groups) -> Array:
     """One index over several one-hot axes."""
     indices = {f.hot: f.arranged(*groups) for f in hot}
     flat = indices[own[0]]
@@ -30,7 +33,7 @@ def _flat_index(hot: Sequence[Factor], own: Sequence[Label], groups: Any) -> jax
     return flat
 
 
-def _product(factors: Sequence[Factor], groups: Any) -> jax.Array:
+def _product(factors: Sequence[Factor], groups: Groups) -> Array:
     arrays = [f.arranged(*groups) for f in factors]
     if len(arrays) == 1:
         return arrays[0]
@@ -75,11 +78,9 @@ def _join(terms: Sequence[blocks.Term]) -> blocks.Term:
     return tuple(jnp.concatenate(factors, axis=1) for factors in zip(*terms, strict=True))
 
 
-def _sort_out(
-    terms: Sequence[Term], *, narrow: bool = False
-) -> dict[Layout, list[list[blocks.Term]]]:
+def _sort_out(terms: Sequence[Term], narrow: bool = False) -> dict[Layout, list[list[blocks.Term]]]:
     """Terms by layout, and within a layout by the kinds of their factors."""
-    found: dict[Layout, dict[Any, list[blocks.Term]]] = {}
+    found: dict[Layout, dict[Hashable, list[blocks.Term]]] = {}
     for layout, term in map(_canonical, terms):
         if narrow:
             term = tuple(f if blocks.is_index(f) else f.astype(jnp.bfloat16) for f in term)
@@ -88,10 +89,10 @@ def _sort_out(
     return {layout: list(kinds.values()) for layout, kinds in found.items()}
 
 
-def evaluate(terms: Sequence[Term], like: Any, group_size: int | None = None) -> jax.Array:
+def evaluate(terms: Sequence[Term], like: PyTree, group_size: int | None = None) -> Array:
     """The sum of the terms, with one product for each `group_size` like terms, or for all."""
     precision = next((term.precision for term in terms if term.precision is not None), None)
-    parts = []
+    parts, product = [], blocks.at_precision(precision)
     for layout, kinds in _sort_out(terms).items():
         for alike in kinds:
             step = group_size or len(alike)
@@ -100,9 +101,7 @@ def evaluate(terms: Sequence[Term], like: Any, group_size: int | None = None) ->
                 if any(factor.dtype != like.dtype for factor in joined):
                     wide = blocks.working_dtype(like.dtype, *(factor.dtype for factor in joined))
                     joined = tuple(f if blocks.is_index(f) else f.astype(wide) for f in joined)
-                parts.append(
-                    (layout, blocks.term_sum(joined, layout, blocks.at_precision(precision)))
-                )
+                parts.append((layout, blocks.term_sum(joined, layout, product)))
     return blocks.assemble(parts, like.shape, like.dtype)
 
 
@@ -110,7 +109,7 @@ def _merge_rows(term: blocks.Term) -> blocks.Term:
     """Adds up the values that go to the same row, which leaves the positions orthogonal."""
     hot = 0 if blocks.is_index(term[0]) else 1
 
-    def merge(indices: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def merge(indices: Array, values: Array) -> tuple[Array, Array]:
         rows, where = jnp.unique(indices, return_inverse=True, size=len(indices), fill_value=-1)
         return rows, jax.ops.segment_sum(blocks.widen(values), where, len(indices))
 
@@ -165,9 +164,7 @@ def _blocks(terms: Sequence[Term], shape: tuple[int, ...]) -> tuple[Block, ...]:
 def _choose(terms: Sequence[Term], value: Value) -> tuple[Gradient, str]:
     """The blocks to keep and why, unless the original equation's dense value is best."""
     shape = jnp.shape(value.array)
-    precision = units.highest(
-        term.precision for term in terms if sum(not f.hot for f in term.factors) > 1
-    )
+    precision = units.highest(t.precision for t in terms if sum(not f.hot for f in t.factors) > 1)
     packed = Gradient(shape, None, _blocks(terms, shape), precision=precision)
     compact = images.compact(terms, packed.blocks[0]) if terms else None
     try:
@@ -179,7 +176,7 @@ def _choose(terms: Sequence[Term], value: Value) -> tuple[Gradient, str]:
     return dataclasses.replace(packed, blocks=(compact,)) if compact else packed, reason
 
 
-def _dense(value: Value) -> jax.Array:
+def _dense(value: Value) -> Array:
     return jnp.asarray(value.array if value.narrow is None else value.narrow)
 
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 
@@ -15,12 +14,18 @@ from jdp._gradients.inputs import Rows
 from jdp._gradients.interpreter import interpret
 from jdp._gradients.layerwise import Finisher, Gradients, Request, Sums, joined, split_common
 from jdp._gradients.lazy import Settings, Value
+from jdp._types import Array, Examples, Function, Grads, Key, Loss, Params, PyTree
+
+
+class GradFunction(Protocol):
+    def __call__(self, params: Params, batch: Examples, *, key: Key | None = None) -> Grads:
+        """The gradients, alone or in a pair."""
 
 
 class Result(NamedTuple):
-    values: jax.Array
-    aux: Any
-    mask: jax.Array
+    values: Array
+    aux: PyTree
+    mask: Array
     gradients: Gradients
     """By the parameter's place, for all that are not in `sums`."""
     sums: Sums
@@ -38,13 +43,13 @@ class _Notes:
 
 
 def _one_example(
-    grad: Callable[..., Any], request: Request | None, notes: _Notes, params: Any, row: Rows
-) -> tuple[Any, Any]:
+    grad: Function, request: Request | None, notes: _Notes, params: Params, row: Rows
+) -> PyTree:
     """Returns (gradients, (loss, aux)), and what has no example axis: common parts and sums."""
     program = compat.trace(grad, params, row.examples, row.keys)
     meshes.check_isolated(program, (row.examples, row.keys))
 
-    def rewritten(params: Any, row: Rows) -> Any:
+    def rewritten(params: Params, row: Rows) -> PyTree:
         values = [Value(leaf, common=True) for leaf in jax.tree.leaves(params)]
         own = map(Value, jax.tree.leaves((row.examples, row.keys)))
         layers = request and Finisher(request, program, len(values), row.mask)
@@ -65,7 +70,7 @@ def _one_example(
 
 
 def compute(
-    loss: Callable[..., Any], has_aux: bool, params: Any, rows: Rows, request: Request | None = None
+    loss: Loss, has_aux: bool, params: Params, rows: Rows, request: Request | None = None
 ) -> Result:
     """Each row's loss and gradients."""
     notes = _Notes()
@@ -74,20 +79,18 @@ def compute(
     params = mesh.vary(params, mesh.varying_axes(rows))
     row_spec = mesh.row_spec(rows)
 
-    def mapped(grad: Callable[..., Any], params: Any, rows: Rows) -> Any:
+    def mapped(grad: Function, params: Params, rows: Rows) -> PyTree:
         one = jax.vmap(functools.partial(_one_example, grad, request, notes), (None, 0), (0, None))
         (own, results), (common, sums) = one(params, rows)
         value, aux = jax.tree.map(functools.partial(zero_masked, rows.mask), results)
         gradients = joined(mesh.split_rows(own, row_spec), common, notes.firsts)
         return (value, aux, rows.mask), (gradients, sums)
 
-    def run(grad: Callable[..., Any]) -> Result:
+    def run(grad: Function) -> Result:
         # The factors stay as the compiler has them: a spec would gather those of a split weight.
         function = functools.partial(mapped, grad)
-        (value, aux, mask), (gradients, sums) = mesh.automatically(
-            function, (row_spec, None), params, rows
-        )
-        return Result(value, aux, mask, gradients, sums, notes.reasons)
+        (value, aux, mask), rest = mesh.automatically(function, (row_spec, None), params, rows)
+        return Result(value, aux, mask, rest[0], rest[1], notes.reasons)
 
     try:
         return run(grad)
@@ -97,34 +100,38 @@ def compute(
         return run(meshes.without_explicit_axes(grad, params, rows.examples, rows.keys))
 
 
-def per_example_value_and_grad(
-    loss: Callable[..., Any], *, has_aux: bool = False
-) -> Callable[..., Any]:
+def per_example_value_and_grad(loss: Loss, *, has_aux: bool = False) -> GradFunction:
     """Like `per_example_grad`, with each example's loss.
+
+    Args:
+        loss: As for `per_example_grad`.
+        has_aux: Whether `loss` returns a pair of the loss and something else.
 
     Returns:
         A function that gives `(losses, grads)`, or `((losses, aux), grads)` with `has_aux`.
         Losses and auxiliary results are zero in masked rows, and are not private.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> losses, grads = jdp.per_example_value_and_grad(jnp.vdot)(w + 1, x)
+        >>> print(losses)
+        [7.  0.5]
     """
 
-    def value_and_grad(params: Any, batch: Any, *, key: Any = None) -> Any:
+    def value_and_grad(params: Params, batch: Examples, *, key: Key | None = None) -> Grads:
         inputs.check_params(params)
         rows, origin = inputs.unpack(batch, key)
         result = compute(loss, has_aux, params, rows)
-        structure: Any
-        leaves, structure = jax.tree.flatten(params)
-        slots = Slot.of(leaves, losses.view_count(loss))
-        mark = guard(len(result.mask))
-        grads = structure.unflatten(
-            PerExample(mark, result.gradients[slot.place], result.mask, origin, slot)
-            for slot in slots
-        )
+        mark, slots = guard(len(result.mask)), Slot.of(params, losses.view_count(loss))
+        nodes = (PerExample(mark, result.gradients[s.place], result.mask, origin, s) for s in slots)
+        grads = jax.tree.unflatten(jax.tree.structure(params), nodes)
         return ((result.values, result.aux) if has_aux else result.values), grads
 
     return value_and_grad
 
 
-def per_example_grad(loss: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
+def per_example_grad(loss: Loss, *, has_aux: bool = False) -> GradFunction:
     """Differentiates a loss for each example of a batch, keeping the gradients factored.
 
     Args:
@@ -141,11 +148,25 @@ def per_example_grad(loss: Callable[..., Any], *, has_aux: bool = False) -> Call
     Guarantee:
         The loss is traced on one example and mapped with `jax.vmap`, so no example's gradient
         depends on another's, whatever the model does.
-    """
-    value_and_grad = per_example_value_and_grad(loss, has_aux=has_aux)
 
-    def grad(params: Any, batch: Any, *, key: Any = None) -> Any:
-        value, grads = value_and_grad(params, batch, key=key)
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> grads = jdp.per_example_grad(jnp.vdot)(w, x)
+        >>> print(jdp.norms(grads))
+        [5.  0.5]
+
+    References:
+        Li et al., on norms from Gram matrices, arXiv:2110.05679.
+        Bu et al., on keeping the factors for the sum, arXiv:2210.00038.
+    """
+    return without_value(per_example_value_and_grad(loss, has_aux=has_aux), has_aux)
+
+
+def without_value(value_and_grad: Function, has_aux: bool) -> Function:
+    @functools.wraps(value_and_grad)
+    def grad(*args: PyTree, **kwargs: PyTree) -> Grads:
+        value, grads = value_and_grad(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
     return grad

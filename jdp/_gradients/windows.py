@@ -1,16 +1,20 @@
 """Operations on the axes and the window of a single term."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jdp._factored.blocks import widen
 from jdp._gradients.lazy import Declined, Factor, Label, Term, axis_of, factor
 
+Item = TypeVar("Item")
 
-def _with(values: tuple[Any, ...], place: int, value: Any) -> tuple[Any, ...]:
+
+def _with(values: tuple[Item, ...], place: int, value: Item) -> tuple[Item, ...]:
     return (*values[:place], value, *values[place + 1 :])
 
 
@@ -31,8 +35,7 @@ def sole_label(term: Term, axis: int) -> tuple[Term, Label]:
     old = term.factors[owner]
     rest = [label for label in old.labels if label not in labels]
     new = Factor(old.arranged(*([label] for label in rest), labels), (*rest, merged))
-    factors, axes = _with(term.factors, owner, new), _with(term.axes, axis, (merged,))
-    return term.replace(factors=factors, axes=axes), merged
+    return term.with_factor(owner, new).replace(axes=_with(term.axes, axis, (merged,))), merged
 
 
 def shift(term: Term, axis: int, by: int) -> Term:
@@ -47,7 +50,7 @@ def _one_row(term: Term, label: Label, row: int) -> Term:
     place = term.spanning(hot.labels)[0]
     old = term.factors[place]
     array = jnp.where(hot.arranged(*([x] for x in old.labels)) == row, old.array, 0)
-    term = term.replace(factors=_with(term.factors, place, old._replace(array=array)))
+    term = term.with_factor(place, old._replace(array=array))
     for position in term.positions if term.is_plain else ():
         term = term.relabel(position, [], lambda f, axis: widen(f.array).sum(axis))
     return term
@@ -64,7 +67,7 @@ def crop(term: Term, axis: int, low: int, high: int) -> Term | None:
         if term.is_hot(label) and last - first == 1:
             return shift(_one_row(term, label, first), axis, first - low)
 
-        def cut(f: Factor, place: int | None) -> Any:
+        def cut(f: Factor, place: int | None) -> jax.Array:
             if place is None:
                 return jnp.where((f.array >= first) & (f.array < last), f.array - first, -1)
             return lax.slice_in_dim(f.array, first, last, axis=place)
@@ -81,7 +84,7 @@ def spread(term: Term, axis: int, before: int, after: int, between: int = 0) -> 
         return term
     term, label = sole_label(term, axis)
 
-    def pad(f: Factor, place: int | None) -> Any:
+    def pad(f: Factor, place: int | None) -> jax.Array:
         if place is None:
             return jnp.where(f.array >= 0, before + f.array * (between + 1), -1)
         widths = _with(((0, 0, 0),) * f.array.ndim, place, (before, after, between))
@@ -98,7 +101,7 @@ def fill(term: Term, shape: Sequence[int], axes: Sequence[int] | None = None) ->
     return term
 
 
-def as_rows(term: Term, axis: int, size: int, start: Any) -> Term:
+def as_rows(term: Term, axis: int, size: int, start: jax.Array | int) -> Term:
     """Turns a window at `start` along an axis of `size` into look-ups along that axis."""
     term, label = sole_label(term, axis)
     rows = Label(size)
@@ -138,10 +141,7 @@ def reshape(term: Term, old: Sequence[int], new: Sequence[int]) -> Term:
 
 
 def _size(shape: Sequence[int], axes: Sequence[int]) -> int:
-    size = 1
-    for axis in axes:
-        size *= shape[axis]
-    return size
+    return math.prod(shape[axis] for axis in axes)
 
 
 def _matching_axes(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
@@ -164,12 +164,10 @@ def _split(term: Term, label: Label, size: int) -> tuple[Term, Label, Label]:
     major, minor = Label(size), Label(label.size // size)
     for hot in term.factors:
         if hot.hot is label:
-            within = Factor(
-                jnp.where(hot.array >= 0, hot.array % minor.size, -1), hot.labels, minor
-            )
-            term = term.replace(factors=(*term.factors, within))
+            within = jnp.where(hot.array >= 0, hot.array % minor.size, -1)
+            term = term.replace(factors=(*term.factors, Factor(within, hot.labels, minor)))
 
-    def change(f: Factor, place: int | None) -> Any:
+    def change(f: Factor, place: int | None) -> jax.Array:
         if place is None:
             return f.array // minor.size
         shape = f.array.shape

@@ -2,12 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from jdp._ops.operands import canonical_axis, is_differentiable, promote
+from jdp._types import Array, ArrayLike, PyTree
 
 
-def affine(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None, axis: int = -1) -> jax.Array:
+def affine(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None, axis: int = -1) -> Array:
     """Scales and shifts each channel: `y[..., c, ...] = x[..., c, ...] * weight[c] + bias[c]`.
 
     Args:
@@ -18,6 +18,11 @@ def affine(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None, axis: int = 
 
     Returns:
         An array of the shape of `x`, in the common dtype of the arguments.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> print(jdp.affine(jnp.ones(2), jnp.array([2.0, 3.0]), jnp.ones(2)))
+        [3. 4.]
     """
     inputs, scale, shift = promote(x, weight, bias)
     axis = canonical_axis(axis, inputs.shape)
@@ -32,21 +37,21 @@ def affine(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None, axis: int = 
     return apply(axis, inputs, scale, shift)
 
 
-def _other_axes(x: jax.Array, axis: int) -> tuple[int, ...]:
+def _other_axes(x: Array, axis: int) -> tuple[int, ...]:
     return tuple(a for a in range(x.ndim) if a != axis)
 
 
-def _value(axis: int, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array:
+def _value(axis: int, x: Array, weight: Array, bias: Array | None) -> Array:
     others = _other_axes(x, axis)
     y = x * jnp.expand_dims(weight, others)
     return y if bias is None else y + jnp.expand_dims(bias, others)
 
 
-def _forward(axis: int, x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> tuple:
+def _forward(axis: int, x: Array, weight: Array, bias: Array | None) -> PyTree:
     return _value(axis, x, weight, bias), (x, weight, bias)
 
 
-def _backward(axis: int, saved: tuple, g: jax.Array) -> tuple:
+def _backward(axis: int, saved: PyTree, g: Array) -> PyTree:
     x, weight, bias = saved
     others = _other_axes(x, axis)
     d_bias = None if bias is None else g.sum(others)

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
+from jdp._factored import mesh
 from jdp._ops.operands import is_differentiable, promote
+from jdp._types import Array, ArrayLike, PyTree
 
 # From this many output features on, a second product with the weight costs more than writing and
 # reading an [in1, in2] matrix for each position.
@@ -21,7 +22,7 @@ _MANY_OUTPUTS = 32
 
 def bilinear(
     x1: ArrayLike, x2: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None
-) -> jax.Array:
+) -> Array:
     """Computes `y[..., k] = x1[..., :] @ weight[k] @ x2[..., :] + bias[k]`.
 
     Nothing is conjugated if the arguments are complex.
@@ -34,6 +35,11 @@ def bilinear(
 
     Returns:
         An array of shape `[..., out]`, in the common dtype of the arguments.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> print(jdp.bilinear(jnp.ones(2), jnp.ones(3), jnp.ones((1, 2, 3))))
+        [6.]
     """
     left, right, w, b = promote(x1, x2, weight, bias)
     leading = _leading_shape(left, right, w, b)
@@ -55,9 +61,7 @@ def bilinear(
     return y.reshape(*(leading[a] for a in order[:-1]), out).transpose(np.argsort(order).tolist())
 
 
-def _leading_shape(
-    x1: jax.Array, x2: jax.Array, weight: jax.Array, bias: jax.Array | None
-) -> tuple[int, ...]:
+def _leading_shape(x1: Array, x2: Array, weight: Array, bias: Array | None) -> tuple[int, ...]:
     """Checks the shapes, and returns the leading axes of the result."""
     shapes = f"x1 has shape {x1.shape}, x2 {x2.shape} and weight {weight.shape}"
     if weight.ndim != 3 or (x1.shape[-1:], x2.shape[-1:]) != (weight.shape[1:2], weight.shape[2:]):
@@ -75,7 +79,7 @@ def _leading_shape(
         raise ValueError(f"The leading axes of x1 and x2 must broadcast, but {shapes}.") from None
 
 
-def _add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+def _add_bias(y: Array, bias: Array | None) -> Array:
     return y if bias is None else y + lax.broadcast_to_rank(bias, y.ndim)
 
 
@@ -83,12 +87,12 @@ def _add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
 # of n·out·in1·in2 operations, so the cheapest is the one whose intermediate lacks the longest axis.
 
 
-def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
+def _outer(a: Array, b: Array) -> Array:
     """`na,nb->nab`, as a `dot_general`, which `per_example_grad` can keep factored."""
     return lax.dot_general(a, b, (((), ()), ((0,), (0,))))
 
 
-def _contract(weight: jax.Array, a: jax.Array, b: jax.Array, axes: tuple[int, int]) -> jax.Array:
+def _contract(weight: Array, a: Array, b: Array, axes: tuple[int, int]) -> Array:
     """Contracts `axes` of the weight with `a` and `b`, and leaves `[n, remaining axis]`."""
     free = 3 - sum(axes)
     if weight.shape[free] > max(a.shape[1], b.shape[1]):
@@ -99,15 +103,13 @@ def _contract(weight: jax.Array, a: jax.Array, b: jax.Array, axes: tuple[int, in
     return lax.dot_general(half, a, (((1 if axes[0] < free else 2,), (1,)), ((0,), (0,))))
 
 
-def _sharding(weight: jax.Array, order: tuple[int, ...] = (0, 1, 2)) -> jax.NamedSharding | None:
+def _sharding(weight: Array, order: tuple[int, ...] = (0, 1, 2)) -> jax.NamedSharding | None:
     """The weight's sharding, which a sum over sharded positions must state on an explicit mesh."""
-    sharding = jax.typeof(weight).sharding
-    if not sharding.mesh.explicit_axes:
-        return None
-    return sharding.update(spec=jax.P(*(sharding.spec[axis] for axis in order)))
+    sharding = mesh.explicit_sharding(weight)
+    return sharding and sharding.update(spec=jax.P(*(sharding.spec[axis] for axis in order)))
 
 
-def _weight_cotangent(weight: jax.Array, *factors: jax.Array) -> jax.Array:
+def _weight_cotangent(weight: Array, *factors: Array) -> Array:
     """`nk,ni,nj->kij`, starting from the two shortest factors."""
     last = max((2, 0, 1), key=lambda axis: weight.shape[axis])
     pair = _outer(*(factor for axis, factor in enumerate(factors) if axis != last))
@@ -117,13 +119,11 @@ def _weight_cotangent(weight: jax.Array, *factors: jax.Array) -> jax.Array:
     return product.transpose(order)
 
 
-def _aligned_value(
-    x1: jax.Array, x2: jax.Array, weight: jax.Array, bias: jax.Array | None
-) -> jax.Array:
+def _aligned_value(x1: Array, x2: Array, weight: Array, bias: Array | None) -> Array:
     return _add_bias(_contract(weight, x1, x2, (1, 2)), bias)
 
 
-def _aligned_backward(saved: tuple, g: jax.Array) -> tuple:
+def _aligned_backward(saved: PyTree, g: Array) -> PyTree:
     x1, x2, weight, bias = saved
     out, in1, in2 = weight.shape
     if out >= min(max(in1, in2), _MANY_OUTPUTS):
@@ -142,13 +142,11 @@ _aligned.defvjp(lambda *args: (_aligned_value(*args), args), _aligned_backward)
 # or q vectors, not by p·q, and `einsum` finds it.
 
 
-def _crossed_value(
-    x1: jax.Array, x2: jax.Array, weight: jax.Array, bias: jax.Array | None
-) -> jax.Array:
+def _crossed_value(x1: Array, x2: Array, weight: Array, bias: Array | None) -> Array:
     return _add_bias(jnp.einsum("npi,nqj,kij->npqk", x1, x2, weight, optimize="optimal"), bias)
 
 
-def _crossed_backward(saved: tuple, g: jax.Array) -> tuple:
+def _crossed_backward(saved: PyTree, g: Array) -> PyTree:
     x1, x2, weight, bias = saved
     return (
         jnp.einsum("npqk,nqj,kij->npi", g, x2, weight, optimize="optimal"),

@@ -1,20 +1,20 @@
 """Indexing along one axis, with a scatter-add as its backward."""
 
 import numbers
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from jdp._ops.operands import canonical_axis, is_differentiable, vary_alike
+from jdp._types import Array, ArrayLike, PyTree
 
 _SKIP_OUT_OF_RANGE = lax.GatherScatterMode.FILL_OR_DROP
 
 
-def gather(x: ArrayLike, indices: Any, axis: int = 0) -> jax.Array:
+def gather(x: ArrayLike, indices: ArrayLike | Sequence[object], axis: int = 0) -> Array:
     """Takes slices of `x` along an axis, like `numpy.take` and ONNX Gather.
 
     The gradient of a slice that is taken several times is the sum over its uses.
@@ -32,6 +32,11 @@ def gather(x: ArrayLike, indices: Any, axis: int = 0) -> jax.Array:
     Raises:
         IndexError: If an index is concrete and out of range.
         TypeError: If the indices are not integers.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> print(jdp.gather(jnp.array([10, 20, 30]), [2, -3]))
+        [30 10]
     """
     table = jnp.asarray(x)
     axis = canonical_axis(axis, table.shape)
@@ -49,13 +54,13 @@ def _index_dtype(size: int) -> type:
     return np.int32 if size <= np.iinfo(np.int32).max else np.int64
 
 
-def _is_concrete(value: Any) -> bool:
+def _is_concrete(value: object) -> bool:
     if isinstance(value, jax.core.Tracer):
         return False
-    return not isinstance(value, jax.Array) or value.is_fully_addressable
+    return not isinstance(value, Array) or value.is_fully_addressable
 
 
-def _checked(indices: Any, shape: tuple[int, ...], axis: int) -> jax.Array:
+def _checked(indices: PyTree, shape: tuple[int, ...], axis: int) -> Array:
     """Returns `indices` as an integer array, after checking every value that can be read."""
     if not all(map(_is_concrete, jax.tree.leaves(indices))):
         if isinstance(indices, list | tuple):
@@ -79,12 +84,12 @@ def _checked(indices: Any, shape: tuple[int, ...], axis: int) -> jax.Array:
                 f"Index {value} is out of range for axis {axis} of x of shape {shape}: "
                 f"indices must lie in [{-size}, {size})."
             )
-    if isinstance(indices, jax.Array):
+    if isinstance(indices, Array):
         return indices
     return jnp.asarray(values, _index_dtype(size))
 
 
-def _rows(indices: jax.Array, size: int) -> jax.Array:
+def _rows(indices: Array, size: int) -> Array:
     """Maps valid indices into `[0, size)`, and all others to `size`."""
     dtype = _index_dtype(size)
     if jnp.iinfo(indices.dtype).max < np.iinfo(dtype).max:
@@ -97,7 +102,7 @@ def _rows(indices: jax.Array, size: int) -> jax.Array:
     return jnp.where(valid, indices, size).astype(dtype)
 
 
-def _value(axis: int, size: int, x: jax.Array, rows: jax.Array) -> jax.Array:
+def _value(axis: int, size: int, x: Array, rows: Array) -> Array:
     others = tuple(a for a in range(x.ndim) if a != axis)
     return lax.gather(
         x,
@@ -109,11 +114,11 @@ def _value(axis: int, size: int, x: jax.Array, rows: jax.Array) -> jax.Array:
     )
 
 
-def _forward(axis: int, size: int, x: jax.Array, rows: jax.Array) -> tuple:
+def _forward(axis: int, size: int, x: Array, rows: Array) -> PyTree:
     return _value(axis, size, x, rows), rows
 
 
-def _backward(axis: int, size: int, rows: jax.Array, g: jax.Array) -> tuple:
+def _backward(axis: int, size: int, rows: Array, g: Array) -> PyTree:
     others = tuple(a for a in range(g.ndim) if a != axis)
     zeros = jnp.zeros((*g.shape[:axis], size, *g.shape[axis + 1 :]), g.dtype)
     dimensions = lax.ScatterDimensionNumbers(others, (axis,), (axis,))

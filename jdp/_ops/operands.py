@@ -6,10 +6,13 @@ outside the rule, JAX undoes them itself: it casts back, and sums over the devic
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import jax
 import jax.numpy as jnp
+
+from jdp._factored import mesh
+from jdp._types import PyTree
 
 
 def promote(*operands: Any) -> list[Any]:
@@ -19,20 +22,9 @@ def promote(*operands: Any) -> list[Any]:
     return vary_alike(*(None if x is None else x.astype(dtype) for x in arrays))
 
 
-def vary_alike(*arrays: Any) -> list[Any]:
+def vary_alike(*arrays: PyTree) -> list[Any]:
     """Inside `jax.shard_map`, marks each array as varying wherever any of them does."""
-    varying = [_varying_axes(x) for x in arrays]
-    union = frozenset().union(*varying)
-    return [
-        x
-        if x is None or own == union
-        else jax.lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying")
-        for x, own in zip(arrays, varying, strict=True)
-    ]
-
-
-def _varying_axes(x: jax.Array | None) -> frozenset:
-    return frozenset() if x is None else jax.typeof(x).manual_axis_type.varying
+    return mesh.vary(list(arrays), mesh.varying_axes(arrays))
 
 
 def is_differentiable(x: jax.Array) -> bool:
@@ -40,7 +32,7 @@ def is_differentiable(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def canonical_axis(axis: Any, shape: Sequence[int]) -> int:
+def canonical_axis(axis: SupportsIndex, shape: Sequence[int]) -> int:
     """Returns `axis` counted from the front of `shape`."""
     try:
         index = None if isinstance(axis, bool) else operator.index(axis)

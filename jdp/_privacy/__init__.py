@@ -1,1 +1,1 @@
-"""Sampling, clipping, noise and accounting. Nothing here imports the gradient rewriter."""
+"""Plans, clipping, mechanisms and accounting: the code that the guarantee rests on."""

@@ -1,21 +1,22 @@
 """Adam with its second moment corrected for the privacy noise."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jdp import _checks
+from jdp._types import Array, DTypeLike
 
 
 class CorrectedAdamState(NamedTuple):
     """The step count, and moving averages of the gradient, its square and the noise's variance."""
 
-    step: jax.Array
+    step: Array
     mu: optax.Updates
     nu: optax.Updates
-    noise_variance: jax.Array
+    noise_variance: Array
 
 
 def corrected_adam(
@@ -29,15 +30,9 @@ def corrected_adam(
     """Adam that subtracts the noise's variance from its second moment.
 
     The noise adds `noise_std²` to Adam's second moment `v̂`, and usually swamps it, so that Adam
-    acts like SGD with momentum. Following Tang et al. (arXiv:2312.14334), the
-    step is `-learning_rate * m̂ / sqrt(max(v̂ - noise_std², floor))`. Steps are longer than Adam's,
-    so tune the learning rate again. Chain it directly after the transformation that adds the noise:
-
-        optax.chain(plan.privatize(clip), jdp.corrected_adam(1e-3, plan.noise_std(clip)))
-
-    Guarantee:
-        It only post-processes the private gradient, so it spends no privacy, and a wrong
-        `noise_std` can cost accuracy but not privacy. It adds no noise itself.
+    acts like SGD with momentum. Here the step is
+    `-learning_rate * m̂ / sqrt(max(v̂ - noise_std², floor))`. Steps are longer than Adam's, so tune
+    the learning rate again. Chain it directly after `privatize`.
 
     Args:
         learning_rate: A number or a schedule.
@@ -54,6 +49,20 @@ def corrected_adam(
 
     Returns:
         A transformation whose moments are at least float32, whatever the parameters are.
+
+    Guarantee:
+        It only post-processes the private gradient, so it spends no privacy, and a wrong
+        `noise_std` can cost accuracy but not privacy. It adds no noise itself.
+
+    Example:
+        >>> import optax, jdp
+        >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+        >>> tx = optax.chain(plan.privatize(1.0), jdp.corrected_adam(1e-3, plan.noise_std(1.0)))
+        >>> plan.report(tx.init(0.0)).mechanisms[-1]
+        'Adam corrected for the noise'
+
+    References:
+        Tang et al., DP-AdamBC, arXiv:2312.14334.
     """
     for name, value in (("learning_rate", learning_rate), ("noise_std", noise_std)):
         if not callable(value):
@@ -83,14 +92,13 @@ def corrected_adam(
         noise_variance = _average(state.noise_variance, std * std, b2)
 
         # 1 - b**step, without its cancellation.
-        mass1, mass2 = (
-            -jnp.expm1(step.astype(dtype) * jnp.log1p(jnp.asarray(b - 1, dtype))) for b in (b1, b2)
-        )
+        logs = (jnp.log1p(jnp.asarray(b - 1, dtype)) for b in (b1, b2))
+        mass1, mass2 = (-jnp.expm1(step.astype(dtype) * log) for log in logs)
         bias = noise_variance / mass2
         effective_steps = jnp.asarray((1 + b2) / (1 - b2), dtype) * mass2 / (2 - mass2)
         least = bias * jnp.sqrt(2 / effective_steps) if floor is None else floor
 
-        def direction(g: jax.Array, m: jax.Array, v: jax.Array) -> jax.Array:
+        def direction(g: Array, m: Array, v: Array) -> Array:
             parts = 2 if jnp.iscomplexobj(m) else 1
             signal = v / mass2.astype(v.dtype) - parts * bias.astype(v.dtype)
             # Below this, the average of the squares may have underflowed.
@@ -102,24 +110,22 @@ def corrected_adam(
         directions = jax.tree.map(direction, updates, mu, nu)
         return directions, CorrectedAdamState(step, mu, nu, noise_variance)
 
-    return optax.chain(
-        optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate)
-    )
+    scale = optax.scale_by_learning_rate(learning_rate)
+    return optax.chain(optax.GradientTransformation(init, update), scale)
 
 
-def _check(name: str, value: Any, *, allow_zero: bool = True) -> float:
+def _check(name: str, value: object, *, allow_zero: bool = True) -> float:
     """Checks a setting, unless it is traced, as under `optax.inject_hyperparams`."""
-    if isinstance(value, jax.core.Tracer):
-        return 0.0
-    return _checks.number(name, value, allow_zero=allow_zero)
+    is_traced = isinstance(value, jax.core.Tracer)
+    return 0.0 if is_traced else _checks.number(name, value, allow_zero=allow_zero)
 
 
-def _moment_dtype(param: jax.Array) -> Any:
+def _moment_dtype(param: Array) -> DTypeLike:
     dtype = jnp.result_type(param)
     wide_enough = jnp.issubdtype(dtype, jnp.inexact) and jnp.finfo(dtype).bits >= 32
     return dtype if wide_enough else jnp.float32
 
 
-def _average(old: jax.Array, new: jax.Array, decay: float) -> jax.Array:
+def _average(old: Array, new: Array, decay: float) -> Array:
     rate = jnp.asarray(1 - decay, old.dtype)
     return old - rate * old + rate * new

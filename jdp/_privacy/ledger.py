@@ -10,9 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from jdp._privacy.state import PrivatizeState
+from jdp._types import Words
 
 _PEEKS = 8
 """Batches that may be used and then given out again."""
@@ -40,9 +39,7 @@ class Loan:
     given: int = 0
     used: int = 0
     is_open: bool = True
-    unused: "weakref.WeakSet[Callable[[], None]]" = dataclasses.field(
-        default_factory=weakref.WeakSet
-    )
+    unused: "weakref.WeakSet[_Ticket]" = dataclasses.field(default_factory=weakref.WeakSet)
     """The batches that someone still holds, and has not used."""
 
     def give(self) -> Callable[[], None]:
@@ -122,15 +119,15 @@ class Ledger:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Ledger, ()
 
-    def __getitem__(self, key: np.ndarray) -> Run:
+    def __getitem__(self, key: Words) -> Run:
         return self._runs.setdefault(hash(key.tobytes()), Run())
 
-    def begin(self, key: np.ndarray) -> None:
+    def begin(self, key: Words) -> None:
         """Notes a new state. One that is made in mid-loop may be an optimizer's reset."""
         if self._latest is None or not any(loan.is_open for loan in self._latest.loans):
             self._runs[hash(key.tobytes())] = Run()
 
-    def lend(self, key: np.ndarray, steps: range) -> Loan:
+    def lend(self, key: Words, steps: range) -> Loan:
         self._latest = self[key]
         self._latest.loans.append(loan := Loan(steps))
         return loan

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from jdp._privacy.clipped_sum import Tally
+from jdp._privacy.clipping.clipped_sum import Tally
 from jdp._privacy.state import Note
 
 # The names under which optax's optimizers take the loss, its gradient, or a way to compute them.
@@ -21,11 +21,8 @@ SIDE_INPUT = (
 
 def side_inputs(extra: Mapping[str, object]) -> list[str]:
     """Those extra arguments of an optax update that may carry private data around the noise."""
-    return [
-        name
-        for name, value in extra.items()
-        if callable(value) or (name in _SIDE_INPUTS and value is not None)
-    ]
+    given = {name: value for name, value in extra.items() if value is not None}
+    return [name for name, value in given.items() if callable(value) or name in _SIDE_INPUTS]
 
 
 def of_step(tally: Tally) -> jax.Array:

@@ -1,69 +1,27 @@
-"""The plan: one object that binds the sampler, the noise and the accountant."""
+"""The plan: checks its arguments, picks a mechanism, and hands out its parts."""
 
 import dataclasses
 import math
-from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
 from jdp import _checks, _slips
-from jdp._factored.batch import Batch
-from jdp._privacy import (
-    accountant,
-    branches,
-    clipping,
-    loading,
-    notes,
-    sampling,
-    sources,
-    stamps,
-    strategy,
-    streams,
-    transform,
-)
-from jdp._privacy.adam import CorrectedAdamState
-from jdp._privacy.ledger import Ledger, Uncounted
-from jdp._privacy.report import Report, round_up
-from jdp._privacy.state import (
-    RULE_BITS,
-    RULES,
-    Note,
-    PrivatizeState,
-    fingerprint_words,
-    on_host,
-    parts,
-)
-
-_CLIPPING = {
-    float: "clipping to norm {:.4g}",
-    clipping.PerLayer: "per-layer clipping to a total norm of {:.4g}",
-    clipping.Automatic: "automatic clipping to norm {:.4g}",
-    clipping.Adaptive: "adaptive clipping, now to norm {:.4g}, with its count paid from ε",
-}
-
-_UNCOUNTED = (
-    "The plan gave out {steps} batches that this state does not count, so if they were trained on, "
-    "ε is too low. Keep the state that each step returns, call plan.batches once for all epochs, "
-    "and put whatever resets the optimizer, such as optax.lookahead, after privatize. Batches that "
-    "were only read far ahead cost nothing."
-)
-_REORDERED = (
-    "The records, or their order, have changed since this run's last call of plan.batches. With "
-    "bands > 1 a record's turn goes by its position, so ε does not hold if records move. Pass the "
-    "same data each time: the plan samples it at random, so it needs no shuffling."
-)
-_LOST = (
-    "A callback read parameters from up to {steps} steps that were then lost in a crash and taken "
-    "again with new noise. ε does not cover what it saw of them: discard what it made from them, "
-    "or count them too."
-)
+from jdp._data import loading, sources
+from jdp._privacy import batches, notes, transform
+from jdp._privacy.account import Account
+from jdp._privacy.accounting import accountant
+from jdp._privacy.clipping import Clip, as_rule
+from jdp._privacy.clipping.rule import groups_of, total_bound
+from jdp._privacy.mechanisms.banded import best_bands
+from jdp._privacy.mechanisms.mechanism import Settings, calibrated, pick
+from jdp._privacy.report import Report
+from jdp._types import AxisNames, OptState, Params, Secret
 
 
-def _one_of(**pair: Any) -> None:
+def _one_of(**pair: object) -> None:
     count = sum(value is not None for value in pair.values())
     if count != 1:
         given = " and ".join(f"{name}={value!r}" for name, value in pair.items())
@@ -71,16 +29,19 @@ def _one_of(**pair: Any) -> None:
         raise ValueError(f"Give exactly one of {' and '.join(pair)}, but got {given}.{fix}")
 
 
-class _Ledgered:
-    """Gives an immutable object a ledger, which is no part of its value, copies or pickles."""
+class _Accounted:
+    """Gives a plan its account, which is no part of its value, its copies or its pickles."""
 
     __slots__ = ("_kept",)
-    _kept: Ledger
+    _kept: Account
+    epsilon: float
+    delta: float
 
     @property
-    def _ledger(self) -> Ledger:
+    def _account(self) -> Account:
         if not hasattr(self, "_kept"):
-            object.__setattr__(self, "_kept", Ledger())
+            account = Account(pick(Settings.of(self)), self.epsilon, self.delta)
+            object.__setattr__(self, "_kept", account)
         return self._kept
 
     def __getstate__(self) -> dict[str, object]:
@@ -88,12 +49,16 @@ class _Ledgered:
 
 
 @dataclasses.dataclass(frozen=True, init=False)
-class Plan(_Ledgered):
+class Plan(_Accounted):
     """A privacy budget, and the sampler and noise that keep to it.
+
+    A plan is immutable. To store one, pickle it, or keep its fields and make it again with `steps`
+    and `noise_multiplier`. To vary one with `dataclasses.replace`, also pass `epsilon=None` to keep
+    σ, or `noise_multiplier=None` to keep ε.
 
     Args:
         dataset_size: The number of examples, or of users. It is treated as public.
-        batch_size: The expected number in a batch.
+        batch_size: The expected number in a Poisson batch.
         delta: δ. Choose it well below `1 / dataset_size`.
         epochs: The expected number of passes, rounded up to whole steps. Give this or `steps`.
         steps: The number of updates.
@@ -106,6 +71,7 @@ class Plan(_Ledgered):
         unit: "example", or "user" for data grouped by `jdp.by_user`.
         exact_size: False if `dataset_size` is a rounded or noisy figure, so that the true number
             stays unpublished. Each record is sampled at the rate `batch_size / dataset_size`.
+        noise: The family of mechanism. "independent" is DP-SGD or, with `bands`, its banded form.
 
     Attributes:
         epsilon: The ε of the whole plan: at most the target and, below the thousands, within 1%.
@@ -114,6 +80,16 @@ class Plan(_Ledgered):
         The updates of one run are together (ε, δ)-differentially private for adding or removing
         one unit, provided that the loss closes over no private data and the optimizer state
         stays secret.
+
+    Example:
+        >>> import jdp
+        >>> plan = jdp.Plan(dataset_size=1000, batch_size=100, epochs=2, epsilon=3, delta=1e-5)
+        >>> plan.steps, 2.97 < plan.epsilon <= 3
+        (20, True)
+
+    References:
+        Abadi et al., Deep Learning with Differential Privacy, arXiv:1607.00133.
+        Choquette-Choo et al., on banded noise, arXiv:2306.08153.
     """
 
     dataset_size: int
@@ -125,6 +101,7 @@ class Plan(_Ledgered):
     bands: int
     unit: str
     exact_size: bool = True
+    noise: str = "independent"
 
     def __init__(
         self,
@@ -140,6 +117,7 @@ class Plan(_Ledgered):
         max_bands: int = 32,
         unit: Literal["example", "user"] = "example",
         exact_size: bool = True,
+        noise: str = "independent",
     ):
         size = _checks.integer("dataset_size", dataset_size)
         batch = _checks.integer("batch_size", batch_size)
@@ -160,265 +138,154 @@ class Plan(_Ledgered):
             epsilon = _checks.number("epsilon", epsilon)
             accountant.check_needs_noise(batch / size, steps, delta)
 
-        shape = {"dataset_size": size, "batch_size": batch, "steps": steps}
+        settings = Settings(size, batch, steps, unit=unit, exact_size=exact_size, noise=noise)
         if isinstance(bands, str):
             if bands != "auto":
                 raise ValueError(f"bands must be an integer or 'auto', but it is {bands!r}.")
             if epsilon is None:
                 raise ValueError("bands='auto' compares errors at one ε, so it needs epsilon.")
-            bands = strategy.best_bands(**shape, epsilon=epsilon, delta=delta, most=max_bands)
-        bands = _checks.integer("bands", bands)
-        if epsilon is not None:
-            rate, _, rounds = strategy.event(**shape, noise_multiplier=1.0, bands=bands)
-            noise_multiplier = accountant.calibrate(
-                sampling_rate=rate, steps=rounds, epsilon=epsilon, delta=delta
-            )
-        multiplier = _checks.number("noise_multiplier", noise_multiplier, allow_zero=True)
-        vars(self).update(shape, noise_multiplier=multiplier, delta=delta, bands=bands, unit=unit)
-        vars(self).update(epsilon=self._bound(steps).epsilon)
-        if not exact_size:
-            vars(self).update(exact_size=False)
-        _slips.flag(*self._warnings())
-
-    def _event(self, steps: int) -> accountant.Event:
-        return strategy.event(
-            dataset_size=self.dataset_size,
-            batch_size=self.batch_size,
-            noise_multiplier=self.noise_multiplier,
-            steps=steps,
-            bands=self.bands,
-        )
-
-    def _bound(self, steps: int) -> accountant.Bound:
-        return accountant.bound([self._event(steps)], self.delta)
-
-    def _warnings(self) -> tuple[str, ...]:
-        if self.delta < 1 / self.dataset_size:
-            return ()
-        return (
-            f"delta={self.delta:g} is at least 1/dataset_size, so publishing a random "
-            f"{self.unit} outright would meet it. Choose δ well below {1 / self.dataset_size:.2g}.",
-        )
-
-    @property
-    def _fingerprint(self) -> str:
-        """Stored states hold a hash of this text, so it must never change."""
-        return (
-            f"dataset_size={self.dataset_size}, batch_size={self.batch_size}, steps={self.steps}, "
-            f"noise_multiplier={self.noise_multiplier!r}, bands={self.bands}, unit={self.unit}"
-        ) + ("" if self.exact_size else ", exact_size=False")
-
-    def _read(self, state: Any) -> PrivatizeState:
-        """The state of a run under this plan in which nothing was refused."""
-        found = on_host(state)
-        if (found.plan != fingerprint_words(self._fingerprint)).any():
-            maker = "another plan's privatize" if found.plan.any() else "jdp.privatize"
-            raise ValueError(
-                f"This state was made by {maker}, so this plan ({self._fingerprint}) cannot vouch "
-                "for it. Build the optimizer with plan.privatize(clip) from the same plan. To make "
-                "a stored run's plan again exactly, give the noise_multiplier in its report."
-            )
-        if found.refused:
-            raise RuntimeError(
-                f"The plan refused {found.refused} batches, and released nothing for them. They "
-                "were replayed, out of order, cut, joined, from another run, or past the last "
-                "step, or the state was reset, as by optax.lookahead(reset_state=True). Use each "
-                "batch of plan.batches(data, state) once, whole and in order. The "
-                f"{found.steps} steps that this state counts spent "
-                f"ε = {round_up(self._bound(int(found.steps)).epsilon)}."
-            )
-        return found
+            bands = best_bands(settings, epsilon, delta, max_bands)
+        settings = settings._replace(bands=_checks.integer("bands", bands))
+        if epsilon is None:
+            sigma = _checks.number("noise_multiplier", noise_multiplier, allow_zero=True)
+            settings = settings._replace(noise_multiplier=sigma)
+        else:
+            settings = calibrated(settings, epsilon, delta)
+        epsilon = accountant.bound(pick(settings).events(steps), delta).epsilon
+        vars(self).update(settings.options, epsilon=epsilon, delta=delta)
+        _slips.flag(*self._account.warnings)
 
     def privatize(
-        self, clip: Any, *, secret: int | bytes | None = None, axis_name: Any = None
-    ) -> optax.GradientTransformation:
+        self, clip: Clip, *, secret: Secret = None, axis_name: AxisNames = None
+    ) -> optax.GradientTransformationExtraArgs:
         """`jdp.privatize` with this plan's noise and divisor, for this plan's batches only.
 
-        A batch from elsewhere raises when the step is traced. One that is replayed, out of order
-        or past the last step gives an update of zeros, after which `spent` and `report` raise.
+        A batch from elsewhere raises when the step is traced. One that is replayed, out of order or
+        past the last step gives an update of zeros, after which `spent` and `report` raise.
+
+        Args:
+            clip: A number or a rule, as for `jdp.privatize`.
+            secret: Fixes the batches and the noise, for experiments.
+            axis_name: Inside `shard_map`, the axis or axes that the batch is split along.
+
+        Returns:
+            An optax transformation, to put first in `optax.chain`. Its state holds the secret.
+
+        Example:
+            >>> import jax.numpy as jnp, jdp
+            >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+            >>> tx, w = plan.privatize(clip=1.0), jnp.zeros(2)
+            >>> batch = next(plan.batches(jnp.ones((100, 2)), state := tx.init(w)))
+            >>> update, state = tx.update(jdp.per_example_grad(jnp.vdot)(w, batch), state)
+            >>> plan.report(state).steps
+            1
         """
-        coefficients = strategy.coefficients(self.steps, self.bands)
-        terms = transform.Terms(self._fingerprint, self.steps, coefficients, self._ledger)
-        return transform.transformation(
-            clip, self.noise_multiplier, self.batch_size, secret, axis_name, terms
-        )
+        noise = self.noise_multiplier, self.batch_size
+        return transform.transformation(as_rule(clip), *noise, secret, axis_name, self._account)
 
     def batches(
         self,
-        data: Any,
-        state: Any,
+        data: object,
+        state: OptState,
         *,
         sharding: NamedSharding | None = None,
         multiple_of: int | None = None,
-    ) -> loading.Batches:
-        """An iterator over the Poisson batches of the steps that remain, for all epochs.
+    ) -> batches.Batches:
+        """The batches of the steps that remain, for all epochs.
 
         Args:
-            data: A pytree of arrays, or any object with `__len__` and `__getitem__`.
+            data: A pytree of arrays or data frames, or any object with `__len__` and `__getitem__`.
             state: The whole optimizer state, which holds the secret and the step.
             sharding: Splits each batch over devices. Each process reads only its own rows. By
                 default batches are NumPy arrays.
-            multiple_of: Pads the number of rows to a multiple of this. The default divides
-                evenly over all devices.
+            multiple_of: Pads the number of rows to a multiple of this. The default divides evenly
+                over all devices.
+
+        Returns:
+            An iterator of `Batch`, with a length. It raises if the state has no step left.
+
+        Example:
+            >>> import jax.numpy as jnp, jdp
+            >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+            >>> state = plan.privatize(1.0).init(jnp.zeros(2))
+            >>> len(plan.batches(jnp.ones((100, 2)), state))
+            2
         """
         source = sources.as_source(data, self.dataset_size)
-        load = self._loader(source, state, sharding, multiple_of)
-        found = on_host(state)
-        if (uncounted := self._ledger.uncounted(found, is_final=False)).steps:
-            _slips.flag(_UNCOUNTED.format(steps=uncounted.steps))
-        if self.bands > 1:
-            run, glimpse = self._ledger[found.key], source.records.glimpse()
-            if found.steps and run.glimpse not in (None, glimpse):
-                _slips.flag(_REORDERED)
-            run.glimpse = glimpse
-        remaining = range(int(found.steps), self.steps)
-        return loading.Batches(load, self._ledger.lend(found.key, remaining))
+        rows = loading.row_multiple(sharding, _checks.optional_integer("multiple_of", multiple_of))
+        load = batches.loader(self._account, source, state, sharding, rows)
+        return batches.Batches(self._account, source, state, load)
 
-    def _loader(
-        self,
-        source: sources.Source,
-        state: Any,
-        sharding: NamedSharding | None,
-        multiple_of: int | None,
-    ) -> Callable[[int], Batch]:
-        """Checks the data and the state, and returns a function from a step to its batch."""
-        found = on_host(state)
-        if multiple_of is not None:
-            multiple_of = _checks.integer("multiple_of", multiple_of)
-        multiple = loading.row_multiple(sharding, multiple_of)
-        key, first, run = found.key, int(found.steps), streams.derive(found.key, streams.Stream.RUN)
-        words = [*fingerprint_words(self._fingerprint), run[0], first, len(source) % 2**32]
-        loading.check_agreement(f"{self._fingerprint} at step {first}", np.array(words, np.uint32))
-        self._read(state)
-        self._check_data(source)
-        if first >= self.steps:
-            raise RuntimeError(
-                f"This state has taken all {self.steps} steps of the plan, so its budget is spent. "
-                "One call of plan.batches covers every epoch: do not call it again for each."
-            )
-        loading.check_source(source)
-        nonce = np.zeros(2, np.uint32) if found.fixed_secret else streams.agreed(2)
-        rate = self._event(1).sampling_rate
+    def spent(self, state: OptState) -> float:
+        """The ε that a run has spent so far.
 
-        def load(step: int) -> Batch:
-            ids = sampling.sample(key, step, nonce, len(source), rate, self.bands)
-            rows = sampling.padded_size(len(ids), *self._sizes(source), multiple)
-            origin = stamps.mark(key, step, nonce, ids, rows, self._fingerprint)
-            return loading.load(source, ids, origin, sharding)
+        It raises if a batch was refused, or if the state is another plan's. It warns if the plan
+        gave out batches that the state does not count, or if examples have added nothing.
 
-        return load
+        Args:
+            state: The whole optimizer state, or a `TrainState` or `nnx.Optimizer` that holds it.
 
-    def _sizes(self, source: sources.Source) -> tuple[int, float]:
-        """The number of records, and the number expected in a batch."""
-        return len(source), self.batch_size * len(source) / self.dataset_size
+        Returns:
+            ε at the plan's δ.
 
-    def _check_data(self, source: sources.Source) -> None:
-        if source.unit != self.unit:
-            raise ValueError(
-                "A plan with unit='user' goes with data from jdp.by_user, and only with that. This "
-                f"plan has unit={self.unit!r}, and data is {'not ' * (self.unit == 'user')}grouped."
-            )
-        is_near = not self.exact_size and 0.5 <= len(source) / self.dataset_size <= 2
-        if len(source) != self.dataset_size and not is_near:
-            raise ValueError(
-                f"data has {len(source)} {self.unit}s, but the plan has dataset_size="
-                f"{self.dataset_size}. Make a plan for this data. With exact_size=False, "
-                "dataset_size may be a rounded or noisy figure within a factor of two."
-            )
-
-    def spent(self, state: Any) -> float:
-        """The ε that the run with this optimizer state has spent so far.
-
-        It gives a `PrivacyWarning` if the plan gave out batches that the state does not count, or
-        if examples have added nothing because their gradients were not finite.
+        Example:
+            >>> import jax.numpy as jnp, jdp
+            >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+            >>> state = plan.privatize(1.0).init(jnp.zeros(2))
+            >>> plan.spent(state)
+            0.0
         """
-        found = self._read(state)
-        if self._ledger.uncounted(found, is_final=True).steps:
+        found = self._account.read(state)
+        if self._account.ledger.uncounted(found, is_final=True).steps:
             return self.report(state).epsilon
         _slips.flag(*notes.for_operator(int(found.rule)).values())
-        return min(self._bound(int(found.steps)).epsilon, self.epsilon)
+        return self._account.epsilon_at(int(found.steps))
 
-    def noise_std(self, clip: Any, params: Any = None) -> float:
-        """The standard deviation of the noise in each entry of an update, for `corrected_adam`.
+    def noise_std(self, clip: Clip, params: Params = None) -> float:
+        """The noise in each entry of an update, for `corrected_adam`.
 
-        `PerLayer` needs `params`, to count the layers.
+        Args:
+            clip: A number or a rule. `Adaptive`, and a plan with correlated noise, are refused.
+            params: The parameters, which `PerLayer` needs in order to count the layers.
+
+        Returns:
+            Its standard deviation.
+
+        Example:
+            >>> import jdp
+            >>> plan = jdp.Plan(
+            ...     dataset_size=100, batch_size=10, steps=2, noise_multiplier=2, delta=1e-5
+            ... )
+            >>> plan.noise_std(0.5)
+            0.1
         """
-        rule = clipping.as_rule(clip)
-        if isinstance(rule, clipping.Adaptive) or self.bands > 1:
+        rule = as_rule(clip)
+        if rule.adapts or self._account.mechanism.noise:
             raise ValueError(
                 "With adaptive clipping or bands > 1 the noise has no one standard deviation, so "
                 "corrected_adam's analysis does not apply. Use optax.adam."
             )
-        if isinstance(rule, clipping.PerLayer) and params is None:
-            raise ValueError("noise_std needs params to find the total bound of PerLayer.")
-        bound = clipping.total_bound(clipping.groups_of(rule, 0 if params is None else params))
+        bound = total_bound(groups_of(rule, params))
         return self.noise_multiplier and self.noise_multiplier * bound / self.batch_size
 
-    def report(self, state: Any = None) -> Report:
-        """The guarantee of the run with this optimizer state, or without one, of the whole plan.
+    def report(self, state: OptState = None) -> Report:
+        """The guarantee of a run. It raises and warns as `spent` does.
 
-        It warns as `spent` does.
+        Args:
+            state: The run's optimizer state. Without one, the report is of the whole plan.
+
+        Returns:
+            A `Report`.
+
+        Example:
+            >>> import jdp
+            >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+            >>> plan.report().sampler
+            'Poisson at rate 0.1'
         """
         if state is None:
-            return self._report(self.steps, [])
-        report = self._run_report(state)
-        _slips.flag(*report.warnings[len(self._warnings()) :])
-        _slips.flag(*notes.for_operator(int(on_host(state).rule)).values())
+            return self._account.planned(self.steps)
+        report, private = self._account.report(state), int(self._account.read(state).rule)
+        slips = report.warnings[len(self._account.warnings) :]
+        _slips.flag(*slips, *notes.for_operator(private).values())
         return report
-
-    def _run_report(self, state: Any) -> Report:
-        found = self._read(state)
-        bound = float(found.bound)
-        clips = _CLIPPING[RULES[int(found.rule) & RULE_BITS]].format(bound)
-        mechanisms = [clips if math.isfinite(bound) else "no clipping"]
-        if found.views > 1:
-            mechanisms.append(f"augmentation multiplicity {found.views}")
-        if parts(state, CorrectedAdamState):
-            mechanisms.append("Adam corrected for the noise")
-        given, run = self._ledger.uncounted(found, is_final=True), self._ledger[found.key]
-        if not found.fixed_secret and (later := run.reached - int(found.steps)):
-            given = given.plus(Uncounted(later, 1))  # Picking an early state can depend on them.
-        lost = run.lost
-        report = dataclasses.replace(
-            self._report(int(found.steps), mechanisms),
-            run=streams.run_name(found.key),
-            branch=run.lender(int(found.steps)),
-            fixed_secret=bool(found.fixed_secret),
-            uncounted_steps=given.steps + lost.steps,
-            forks=given.forks + lost.forks,
-        )
-        slips = [notes.SIDE_INPUT] if int(found.rule) & Note.SIDE_INPUT else []
-        if report.uncounted_steps:
-            whole = accountant.bound(list(branches.events([report])), self.delta).epsilon
-            cost = f" With them, ε is at most {round_up(whole)}, as jdp.accounting.compose gives."
-            causes = ((_UNCOUNTED, given.steps), (_LOST, lost.steps))
-            slips += [text.format(steps=steps) + cost for text, steps in causes if steps]
-        return dataclasses.replace(report, warnings=(*report.warnings, *slips))
-
-    def _report(self, steps: int, mechanisms: list[str]) -> Report:
-        sampler = f"Poisson at rate {self._event(1).sampling_rate:.4g}"
-        if self.unit == "user":
-            mechanisms.append("each user's records averaged before clipping")
-        if self.bands > 1:
-            sampler += f" from {self.bands} random groups in turn"
-            mechanisms.append(f"noise correlated by a Toeplitz strategy with {self.bands} bands")
-        bound = self._bound(steps)
-        return Report(
-            epsilon=min(bound.epsilon, self.epsilon),
-            delta=self.delta,
-            unit=self.unit,
-            adjacency=f"add or remove one {self.unit}",
-            sampler=sampler,
-            accountant=bound.accountant,
-            steps=steps,
-            planned_steps=self.steps,
-            dataset_size=self.dataset_size,
-            batch_size=self.batch_size,
-            noise_multiplier=self.noise_multiplier,
-            bands=self.bands,
-            advantage=accountant.advantage([self._event(steps)]),
-            fixed_secret=None,
-            mechanisms=tuple(mechanisms),
-            warnings=self._warnings(),
-            exact_size=self.exact_size,
-        )

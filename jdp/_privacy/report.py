@@ -2,11 +2,13 @@
 
 import dataclasses
 import decimal
+import functools
 import html
 import json
 import math
 import textwrap
-from typing import Any
+
+from jdp._types import Json
 
 _FORMAT = 1
 
@@ -31,6 +33,26 @@ class Report:
     """What a run guarantees. Print it, show it in a notebook, or store `to_json()`.
 
     Nothing in it comes from the data without noise, so it may be published with the parameters.
+
+    Attributes:
+        epsilon, delta: The guarantee.
+        unit, adjacency, sampler, accountant: Its terms, in words.
+        steps, planned_steps: The steps taken, and those in the plan.
+        dataset_size, batch_size, noise_multiplier, bands, exact_size, noise: The plan's settings.
+        advantage: A bound on any membership test's true-positive rate minus its false-positive one.
+        fixed_secret: Whether `secret=` was given, or None if the report is not of a run.
+        mechanisms, warnings, not_covered: Tuples of text.
+        run: A hash of the run's secret, which its branches share. None if it is not known.
+        branch: A name for the call of `plan.batches` that gave the last batch, if that is known.
+        uncounted_steps: Steps that may have been released, which `steps` and `epsilon` leave out.
+        forks: The number of separate stretches that those steps lie in.
+
+    Example:
+        >>> import jdp
+        >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+        >>> report = plan.report()
+        >>> report.adjacency, report.steps
+        ('add or remove one example', 2)
     """
 
     epsilon: float
@@ -40,40 +62,56 @@ class Report:
     sampler: str
     accountant: str
     steps: int
-    """The steps taken, or those planned if the report is not of a run."""
     planned_steps: int
     dataset_size: int
     batch_size: int
     noise_multiplier: float
     bands: int
     advantage: float
-    """A bound on any membership test's true-positive rate minus its false-positive rate."""
     fixed_secret: bool | None
-    """None if the report is not of a run."""
     mechanisms: tuple[str, ...]
     warnings: tuple[str, ...]
     not_covered: tuple[str, ...] = _NOT_COVERED
     run: str | None = dataclasses.field(default=None, compare=False)
-    """A hash of the run's secret, which branches of one run share. None if it is not known."""
     branch: str | None = dataclasses.field(default=None, compare=False)
-    """A name for the call of `plan.batches` that gave the last batch, if that is known."""
     uncounted_steps: int = 0
-    """Steps that may have been released, and that `steps` and `epsilon` leave out."""
     forks: int = 0
-    """The number of separate stretches that those steps lie in."""
     exact_size: bool = True
-    """Whether `dataset_size` is the true number of records."""
+    noise: str = "independent"
 
     def to_json(self) -> str:
-        """The fields as strict JSON, in which an infinite ε is the string "inf"."""
+        """The report as text to store.
+
+        Returns:
+            The fields as strict JSON, in which an infinite ε is the string "inf".
+
+        Example:
+            >>> import jdp
+            >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+            >>> '"steps": 2' in plan.report().to_json()
+            True
+        """
         epsilon = self.epsilon if math.isfinite(self.epsilon) else "inf"
         fields = {"format": _FORMAT, **dataclasses.asdict(self), "epsilon": epsilon}
         return json.dumps(fields, indent=2, allow_nan=False)
 
     @classmethod
     def from_json(cls, text: str) -> "Report":
-        """Reads what `to_json` wrote, for example to compose it with a later run."""
-        fields: dict[str, Any] = json.loads(text)
+        """Reads what `to_json` wrote, for example to compose it with a later run.
+
+        Args:
+            text: JSON from this or any earlier release.
+
+        Returns:
+            The report.
+
+        Example:
+            >>> import jdp
+            >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+            >>> jdp.Report.from_json(plan.report().to_json()) == plan.report()
+            True
+        """
+        fields: Json = json.loads(text)
         version = fields.pop("format", None) if isinstance(fields, dict) else None
         if version != _FORMAT:
             raise ValueError(f"This jdp reads reports of format {_FORMAT}, not {version!r}.")
@@ -123,16 +161,12 @@ class Report:
         ]
 
     def __repr__(self) -> str:
-        lines = [
-            textwrap.fill(text, 96, initial_indent=f"  {name:<13}", subsequent_indent=" " * 15)
-            for name, text in self._rows()
-        ]
+        fill = functools.partial(textwrap.fill, width=96, subsequent_indent=" " * 15)
+        lines = [fill(text, initial_indent=f"  {name:<13}") for name, text in self._rows()]
         return "\n".join([self._title(), *lines])
 
     def _repr_html_(self) -> str:
         left = "style='text-align:left;vertical-align:top'"
-        rows = "".join(
-            f"<tr><th {left}>{name}</th><td {left}>{html.escape(text)}</td></tr>"
-            for name, text in self._rows()
-        )
+        row = f"<tr><th {left}>{{}}</th><td {left}>{{}}</td></tr>"
+        rows = "".join(row.format(name, html.escape(text)) for name, text in self._rows())
         return f"<p><strong>{html.escape(self._title())}</strong></p><table>{rows}</table>"

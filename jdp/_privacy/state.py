@@ -5,14 +5,15 @@ Users store it, by its field names and, with pickle, by this module's path. Neit
 
 import enum
 import hashlib
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from jdp._privacy.clipping import Adaptive, Automatic, PerLayer
+from jdp import _processes
+from jdp._types import Array, OptState, Words
 
-RULES = (float, PerLayer, Automatic, Adaptive)
+Part = TypeVar("Part")
 
 
 class Note(enum.IntFlag):
@@ -37,24 +38,24 @@ RULE_BITS = Note.SIDE_INPUT.value - 1
 class PrivatizeState(NamedTuple):
     """It holds the secret. Whoever has it can remove the noise, so never publish it."""
 
-    key: Any
+    key: Words
     """uint32 [4]."""
-    steps: Any
+    steps: Array
     """The number of updates released."""
-    refused: Any
+    refused: Array
     """The number of batches that a plan turned away."""
-    bound: Any
+    bound: Array
     """The L2 bound on one example's contribution at the next step."""
-    plan: Any
+    plan: Words
     """uint32 [2]: the plan's fingerprint, or zeros."""
-    fixed_secret: Any
-    rule: Any
-    """The place of the clipping rule in `RULES`, plus any `Note`s."""
-    views: Any
-    strategy: Any
+    fixed_secret: Array
+    rule: Array
+    """The clipping rule's number, plus any `Note`s."""
+    views: Array
+    strategy: Array | None
     """With correlated noise, the coefficients. Kept here, they cannot change during a run."""
-    history: Any
-    """With correlated noise, each leaf's last rows of noise."""
+    history: tuple[Array, ...] | None
+    """With correlated noise, what it keeps for each leaf, [copies, ...]."""
 
     def __repr__(self) -> str:
         return f"PrivatizeState(key=<secret>, steps={self.steps!r}, bound={self.bound!r}, ...)"
@@ -66,14 +67,14 @@ def fingerprint_words(fingerprint: str | None) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(fingerprint.encode()).digest()[:8], "<u4").copy()
 
 
-def parts(state: Any, kind: type) -> list[Any]:
+def parts(state: OptState, kind: type[Part]) -> list[Part]:
     """The parts of an optimizer state that are of one type."""
     state = getattr(state, "opt_state", state)  # A Flax TrainState or an NNX Optimizer.
     leaves = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, kind))
     return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
-def find(state: Any) -> PrivatizeState:
+def find(state: OptState) -> PrivatizeState:
     """The one state of `privatize` inside a whole optimizer state, without NNX's wrappers."""
     found = parts(state, PrivatizeState)
     if len(found) != 1:
@@ -81,18 +82,18 @@ def find(state: Any) -> PrivatizeState:
             f"state must hold exactly one state of privatize, but it holds {len(found)}. Pass the "
             "whole state from tx.init(params), where tx = optax.chain(plan.privatize(clip), ...)."
         )
-    return PrivatizeState(*(next(iter(jax.tree.leaves(field)), None) for field in found[0]))
+    return PrivatizeState._make(next(iter(jax.tree.leaves(field)), None) for field in found[0])
 
 
-def on_host(state: Any) -> PrivatizeState:
+def on_host(state: OptState) -> PrivatizeState:
     """Like `find`, with NumPy arrays and without the history."""
 
-    def fetch(array: Any) -> np.ndarray:
+    def fetch(array: Array) -> np.ndarray:
         if isinstance(array, jax.core.Tracer):
             raise TypeError("A plan reads the optimizer state on the host: call it outside jit.")
-        if isinstance(array, jax.Array) and not array.is_fully_addressable:
-            array = array.addressable_data(0)
-        return np.array(array)  # A view would keep the buffer from being donated.
+        return _processes.local_value(
+            array
+        ).copy()  # A view would keep the buffer from being donated.
 
     found = jax.tree.map(fetch, find(state)._replace(history=None))
     if found.key.shape != (4,) or found.key.dtype != np.uint32:

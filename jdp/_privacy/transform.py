@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+import math
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,156 +14,185 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jdp import _checks, _slips
 from jdp._factored import mesh
 from jdp._factored.blocks import working_dtype
-from jdp._factored.nodes import Clipped, shape_of, shared_mask
-from jdp._privacy import clipping, noise, notes, stamps, streams, wiring
-from jdp._privacy.clipped_sum import Clipper, Tally
-from jdp._privacy.ledger import Ledger
-from jdp._privacy.state import RULE_BITS, RULES, Note, PrivatizeState, fingerprint_words
-
-
-class Terms(NamedTuple):
-    """What a plan holds its transformation to."""
-
-    fingerprint: str
-    steps: int
-    strategy: np.ndarray
-    ledger: Ledger
+from jdp._factored.nodes import Clipped, Node, PerExample, shape_of, shared_mask
+from jdp._privacy import notes, stamps, wiring
+from jdp._privacy.account import Account
+from jdp._privacy.clipping import Clip, as_rule
+from jdp._privacy.clipping.clipped_sum import Clipper, Tally
+from jdp._privacy.clipping.rule import LARGEST, SMALLEST, Rule, groups, groups_of, total_bound
+from jdp._privacy.randomness import keys, normal
+from jdp._privacy.randomness.generator import NO_NONCE, Stream
+from jdp._privacy.randomness.threefry import Threefry
+from jdp._privacy.state import RULE_BITS, Note, PrivatizeState, fingerprint_words
+from jdp._types import (
+    Array,
+    AxisNames,
+    Grads,
+    Params,
+    PyTree,
+    PyTreeDef,
+    Secret,
+    Words,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Mechanism:
-    rule: clipping.Rule
+class _Release:
+    """A Gaussian release of the clipped sum and, if the rule adapts, of the votes."""
+
+    rule: Rule
     noise_multiplier: float
-    """σ of the whole release. With `Adaptive`, the next two share it."""
-    gradient_noise: float
-    count_noise: float
     batch_size: float
-    axis_name: Any
-    plan: Terms | None
+    axis_name: AxisNames
+    account: Account | None
     key: np.ndarray | None = dataclasses.field(repr=False)
 
-    def init(self, params: Any) -> PrivatizeState:
-        leaves, bound = (
-            jax.tree.leaves(params),
-            clipping.total_bound(clipping.groups_of(self.rule, params)),
-        )
+    def shares(self) -> tuple[float, float]:
+        """The gradient's noise multiplier, and the deviation of the noise on the votes."""
+        sigma = self.noise_multiplier
+        if not (self.rule.adapts and sigma):
+            return sigma, 0.0
+        votes = self.rule.vote_noise(sigma, self.batch_size)
+        if 2 * votes <= sigma:
+            raise ValueError(
+                f"The rule's count_noise is {votes}, so the count alone would spend the whole "
+                f"budget. At noise_multiplier={sigma:.4g} it must exceed {sigma / 2:.4g}; leave it "
+                "out for a good value."
+            )
+        return (sigma**-2 - (2 * votes) ** -2) ** -0.5, votes
+
+    def init(self, params: Params) -> PrivatizeState:
+        plan = self.account.mechanism if self.account else None
         strategy = history = None
-        if self.plan is not None and len(self.plan.strategy) > 1:
-            strategy = jnp.asarray(self.plan.strategy, jnp.float32)
+        if plan and (noise := plan.noise):
+            leaves, strategy = jax.tree.leaves(params), jnp.asarray(noise.strategy(), jnp.float32)
             dtype = working_dtype(*(jax.typeof(leaf).dtype for leaf in leaves))
-            history = tuple(_empty_history(leaf, len(strategy) - 1, dtype) for leaf in leaves)
-        key = streams.fresh_key(params) if self.key is None else self.key
-        if self.plan is not None and isinstance(key, np.ndarray):
-            self.plan.ledger.begin(key)
+            history = tuple(_empty_history(leaf, noise.copies, dtype) for leaf in leaves)
+        key = keys.fresh_key(params) if self.key is None else self.key
+        if self.account and isinstance(key, np.ndarray):
+            self.account.ledger.begin(key)
         return PrivatizeState(
             key=jnp.array(key),
             steps=jnp.zeros((), jnp.int32),
             refused=jnp.zeros((), jnp.int32),
-            bound=jnp.array(bound, jnp.float32),
-            plan=jnp.array(fingerprint_words(self.plan and self.plan.fingerprint)),
+            bound=jnp.array(total_bound(groups_of(self.rule, params)), jnp.float32),
+            plan=jnp.array(fingerprint_words(plan.fingerprint if plan else None)),
             fixed_secret=jnp.array(self.key is not None, jnp.int32),
-            rule=jnp.array(RULES.index(type(self.rule)), jnp.int32),
+            rule=jnp.array(self.rule.number, jnp.int32),
             views=jnp.ones((), jnp.int32),
             strategy=strategy,
             history=history,
         )
 
     def update(
-        self, updates: Any, state: PrivatizeState, params: Any = None, **extra: object
-    ) -> tuple[Any, PrivatizeState]:
-        del params
+        self, updates: Grads, state: PrivatizeState, params: Params = None, **extra: object
+    ) -> tuple[Params, PrivatizeState]:
         nodes, structure = wiring.nodes_of(updates, self.rule)
         wiring.check_wrappers()
         wiring.check_history(nodes, state.history)
         if names := notes.side_inputs(extra):
             _slips.flag(f"update got {', '.join(f'{n}=' for n in names)}. {notes.SIDE_INPUT}")
             state = state._replace(rule=state.rule | Note.SIDE_INPUT.value)
-        if self.plan is not None:
-            wiring.check_origin(nodes, self.plan.fingerprint)
+        if self.account:
+            wiring.check_origin(nodes, self.account.mechanism.fingerprint)
         axes = wiring.summed_axes(nodes, self.axis_name)
         if mesh.varying_axes(state.key):
             raise ValueError("Inside shard_map, the optimizer state must be replicated: use P().")
         specs = [node._slot.spec for node in nodes]
-        history = state.history and tuple(PartitionSpec(None, *spec) for spec in specs)
+        history: PyTree = state.history and tuple(PartitionSpec(None, *spec) for spec in specs)
         state_specs = jax.tree.map(lambda _: PartitionSpec(), state)._replace(history=history)
         # Only explicit axes say which leaves are split alike.
-        layouts = list(range(len(nodes))) if mesh.has_automatic_axes(nodes) else specs
+        layouts = range(len(nodes)) if mesh.has_automatic_axes(nodes) else specs
         release = functools.partial(self._release, structure, axes, layouts)
         leaves, state = mesh.automatically(release, (specs, state_specs), nodes, state)
         return structure.unflatten(leaves), state
 
+    def _sums(
+        self, structure: PyTreeDef, nodes: list[Node], state: PrivatizeState
+    ) -> tuple[list[Array], Array, Array | float]:
+        """Each leaf's clipped sum, the counts of a `Tally`, and the bound that they keep to."""
+        found = groups(self.rule, structure, list(map(shape_of, nodes)))
+        bound = state.bound if self.rule.adapts else total_bound(found)
+        if rows := [node for node in nodes if isinstance(node, PerExample)]:
+            clip = Clipper(self.rule, found, working_dtype(*(n._slot.dtype for n in rows)), bound)
+            totals, counts = clip(dict(enumerate(n._gradient for n in rows)), shared_mask(rows))
+            return [totals[place] for place in range(len(rows))], counts, bound
+        summed = [node for node in nodes if isinstance(node, Clipped)]
+        if self.rule.adapts:
+            return [node._total for node in summed], summed[0]._counts, summed[0]._bound
+        # Whatever scales or adds the float leaves of these sums changes their bound too. They would
+        # no longer keep to the one that the noise is for.
+        intact = (jnp.stack([node._bound for node in summed]) == np.float32(bound)).all()
+        return [jnp.where(intact, n._total, jnp.nan) for n in summed], summed[0]._counts, bound
+
+    def _noise(
+        self,
+        like: list[Array],
+        layouts: Sequence[Hashable],
+        state: PrivatizeState,
+        nonce: Words,
+    ) -> tuple[list[Array], tuple[Array, ...] | None]:
+        """Noise for a multiplier and a bound of one, and the next history."""
+        plan = self.account.mechanism if self.account else None
+        generator = plan.generator if plan else Threefry()
+        key = generator.derive(state.key, Stream.NOISE, state.steps, nonce)
+        if self.key is None:
+            key = generator.apart(key, jax.lax.stop_gradient(like))
+        white = normal.standard_normal(generator, key, like, self.noise_multiplier, layouts)
+        if not (plan and plan.noise) or state.strategy is None:
+            return white, state.history
+        step = functools.partial(plan.noise.shape, strategy=state.strategy, step=state.steps)
+        rows, history = zip(*map(step, white, state.history or ()), strict=True)
+        return list(rows), history
+
     def _release(
-        self, structure: Any, axes: Any, layouts: list[Any], nodes: list[Any], state: PrivatizeState
-    ) -> tuple[list[jax.Array], PrivatizeState]:
-        is_adaptive = isinstance(self.rule, clipping.Adaptive)
-        first = nodes[0]
-        groups = clipping.groups(self.rule, structure, list(map(shape_of, nodes)))
-        bound: Any = state.bound if is_adaptive else clipping.total_bound(groups)
-        if isinstance(first, Clipped):
-            sums, counts = [node._total for node in nodes], first._counts
-            if is_adaptive:
-                bound = first._bound
-            else:
-                # Whatever scales or adds the float leaves of these sums changes their bound too.
-                # They would no longer keep to the one that the noise is for.
-                intact = (jnp.stack([node._bound for node in nodes]) == np.float32(bound)).all()
-                sums = [jnp.where(intact, total, jnp.nan) for total in sums]
-        else:
-            clip = Clipper(self.rule, groups, working_dtype(*(n._slot.dtype for n in nodes)), bound)
-            totals, counts = clip(dict(enumerate(n._gradient for n in nodes)), shared_mask(nodes))
-            sums = [totals[place] for place in range(len(nodes))]
+        self,
+        structure: PyTreeDef,
+        axes: tuple[Hashable, ...],
+        layouts: Sequence[Hashable],
+        nodes: list[Node],
+        state: PrivatizeState,
+    ) -> tuple[list[Array], PrivatizeState]:
+        sums, counts, bound = self._sums(structure, nodes, state)
         if axes:
             sums, counts = jax.lax.psum((sums, counts), axes)
             # `pmap(tx.init)` draws a secret for each device, and each would release its own sum.
             is_first = jax.lax.axis_index(axes) == 0
             state = state._replace(key=jax.lax.psum(jnp.where(is_first, state.key, 0), axes))
+        tally, history = Tally(*jax.lax.unstack(counts)), state.history
+        accepted, nonce, votes = None, jnp.asarray(NO_NONCE), tally.votes
+        if self.account and (origin := nodes[0]._origin):
+            accepted, nonce = stamps.inspect(self.account.mechanism, origin, state, axes)
 
-        tally = Tally.of(counts)
-        votes = tally.votes
-        nonce: Any
-        accepted, nonce = None, (0, 0)
-        if self.plan is not None:
-            accepted, nonce = stamps.inspect(first._origin, state.key, state.steps, axes)
-            accepted &= state.steps < self.plan.steps
-            accepted &= (state.plan == fingerprint_words(self.plan.fingerprint)).all()
+        if self.noise_multiplier:
+            multiplier, vote_noise = self.shares()
+            like = [*sums, votes] if self.rule.adapts else sums
+            draws, history = self._noise(like, [*layouts, None], state, nonce)
+            votes = votes + vote_noise * draws.pop() if self.rule.adapts else votes
+            std = jnp.asarray(multiplier * bound, sums[0].dtype)
+            sums = [total + std * z for total, z in zip(sums, draws, strict=True)]
+        if self.rule.adapts:
+            moved = self.rule.next_limit(jnp.asarray(bound), votes / self.batch_size + 0.5)
+            bound = jnp.clip(moved, SMALLEST, LARGEST)
 
         after = state._replace(
             steps=state.steps + 1,
+            bound=jnp.asarray(bound, jnp.float32),
             # A plan does not vouch for a run in which plain `privatize` took a step.
-            plan=jnp.zeros_like(state.plan) if self.plan is None else state.plan,
-            rule=state.rule & ~RULE_BITS | notes.of_step(tally) | RULES.index(type(self.rule)),
-            views=jnp.full_like(state.views, first._slot.views),
+            plan=state.plan if self.account else jnp.zeros_like(state.plan),
+            rule=state.rule & ~RULE_BITS | notes.of_step(tally) | self.rule.number,
+            views=jnp.full_like(state.views, nodes[0]._slot.views),
+            history=history,
         )
-        if self.noise_multiplier:
-            key = streams.derive(state.key, streams.Stream.NOISE, state.steps, nonce)
-            if self.key is None:
-                key = streams.apart(key, jax.lax.stop_gradient(sums))
-            like = [*sums, votes] if is_adaptive else sums
-            draws = noise.standard_normal(key, like, self.noise_multiplier, [*layouts, None])
-            if is_adaptive:
-                votes = votes + self.count_noise * draws.pop()
-            if state.history is not None:
-                pairs = zip(draws, state.history, strict=True)
-                rows = [noise.correlate(z, past, state.strategy, state.steps) for z, past in pairs]
-                draws = [row for row, _ in rows]
-                after = after._replace(history=tuple(past for _, past in rows))
-            std = jnp.asarray(self.gradient_noise * bound, sums[0].dtype)
-            sums = [total + std * z for total, z in zip(sums, draws, strict=True)]
-        if isinstance(self.rule, clipping.Adaptive):
-            bound = clipping.next_bound(self.rule, bound, votes, self.batch_size)
-        after = after._replace(bound=jnp.asarray(bound, jnp.float32))
-
-        leaves = [
-            (total / self.batch_size).astype(node._slot.dtype)
-            for total, node in zip(sums, nodes, strict=True)
-        ]
+        pairs = zip(sums, nodes, strict=True)
+        leaves = [(total / self.batch_size).astype(node._slot.dtype) for total, node in pairs]
         if accepted is None:
             return leaves, after
         refusal = ([jnp.zeros_like(x) for x in leaves], state._replace(refused=state.refused + 1))
         return jax.tree.map(functools.partial(jnp.where, accepted), (leaves, after), refusal)
 
 
-def _empty_history(leaf: Any, rows: int, dtype: Any) -> jax.Array:
+def _empty_history(leaf: Array, rows: int, dtype: np.dtype[np.generic]) -> Array:
     """Zeros for `rows` copies of a leaf, split over devices as the leaf is."""
     shape = (rows, *jnp.shape(leaf))
     is_traced = isinstance(leaf, jax.core.Tracer)
@@ -176,42 +206,40 @@ def _empty_history(leaf: Any, rows: int, dtype: Any) -> jax.Array:
 
 
 def transformation(
-    clip: Any,
+    rule: Rule,
     noise_multiplier: float,
     batch_size: float,
-    secret: Any,
-    axis_name: Any,
-    plan: Terms | None = None,
+    secret: Secret,
+    axis_name: AxisNames,
+    account: Account | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    rule = clipping.as_rule(clip)
-    if noise_multiplier and clipping.is_unbounded(rule):
+    if noise_multiplier and math.inf in rule.settings().values():
         raise ValueError(
-            f"clip must be finite, but it is {clip!r}. An infinite clip goes only with "
+            f"clip must be finite, but it is {rule!r}. An infinite clip goes only with "
             "noise_multiplier=0, to compare with ordinary training."
         )
-    if isinstance(rule, clipping.Adaptive) and plan is not None and len(plan.strategy) > 1:
+    if rule.adapts and account and account.mechanism.noise:
         raise ValueError(
             "Adaptive clipping cannot be combined with bands > 1: the analysis of correlated "
             "noise needs one bound for all steps. Use a fixed clip or jdp.Automatic()."
         )
-    key = None if secret is None else streams.key_from(secret)
-    shares = clipping.split_noise(rule, noise_multiplier, batch_size)
-    mechanism = _Mechanism(rule, noise_multiplier, *shares, batch_size, axis_name, plan, key)
+    key = None if secret is None else keys.key_from(secret)
+    release = _Release(rule, noise_multiplier, batch_size, axis_name, account, key)
+    release.shares()  # Raises now, and not at the first step.
     # Plain functions compare by identity, as a static field of a Flax TrainState needs.
     return optax.GradientTransformationExtraArgs(
-        functools.partial(_Mechanism.init, mechanism),
-        functools.partial(_Mechanism.update, mechanism),
+        functools.partial(_Release.init, release), functools.partial(_Release.update, release)
     )
 
 
 def privatize(
     *,
-    clip: Any,
+    clip: Clip,
     noise_multiplier: float,
     expected_batch_size: float,
-    secret: int | bytes | None = None,
-    axis_name: Any = None,
-) -> optax.GradientTransformation:
+    secret: Secret = None,
+    axis_name: AxisNames = None,
+) -> optax.GradientTransformationExtraArgs:
     """Clips each example's gradient, sums, adds Gaussian noise and divides by a public number.
 
     Put it first in `optax.chain`. Prefer `Plan.privatize`, which also checks the batches and
@@ -219,7 +247,7 @@ def privatize(
 
     Args:
         clip: The L2 norm that each example's gradient is clipped to, or a rule: `PerLayer`,
-            `Automatic` or `Adaptive`.
+            `Automatic` or `Adaptive`. It may be infinite if there is no noise.
         noise_multiplier: The noise's standard deviation over the rule's total bound. Zero gives
             no privacy, and is for debugging.
         expected_batch_size: The divisor. It must not be the size of the batch at hand.
@@ -237,9 +265,20 @@ def privatize(
         enters each batch independently with the stated probability, at most once, and that this
         choice stays secret; that every update is counted; and that no state is used twice, since
         one state always gives the same noise.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> grads = jdp.per_example_grad(jnp.vdot)(w, x)
+        >>> tx = jdp.privatize(clip=1.0, noise_multiplier=0, expected_batch_size=1)
+        >>> [round(v, 3) for v in tx.update(grads, tx.init(w))[0].tolist()]
+        [0.6, 1.3]
+
+    References:
+        Abadi et al., Deep Learning with Differential Privacy, arXiv:1607.00133.
     """
     return transformation(
-        clip,
+        as_rule(clip),
         _checks.number("noise_multiplier", noise_multiplier, allow_zero=True),
         _checks.number("expected_batch_size", expected_batch_size),
         secret,

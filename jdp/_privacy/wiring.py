@@ -2,33 +2,31 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import optax
 
 from jdp._factored import mesh
-from jdp._factored.nodes import Clipped, PerExample, flatten, is_node, shape_of
-from jdp._privacy.clipping import Rule
+from jdp._factored.nodes import Clipped, Node, PerExample, flatten, shape_of
+from jdp._privacy.clipping.rule import Rule
+from jdp._types import Array, AxisNames, Grads, PyTreeDef
 
 # These choose between an update and its raw input, which JAX would refuse only at great length.
 _CHOOSERS = ("apply_if_finite", "conditionally_mask", "conditionally_transform")
 
 
-def nodes_of(updates: Any, rule: Rule) -> tuple[list[Any], Any]:
+def nodes_of(updates: Grads, rule: Rule) -> tuple[list[Node], PyTreeDef]:
     """The nodes of a whole, untouched gradient tree, and its structure."""
-
-    def is_masked(value: Any) -> bool:
-        return isinstance(value, optax.MaskedNode)
 
     split_up = (
         "Put privatize first in optax.chain, with optax.multi_transform or optax.masked after "
         "it. To freeze weights, leave them out of params and let the loss close over them."
     )
-    if any(map(is_masked, jax.tree.leaves(updates, lambda x: is_node(x) or is_masked(x)))):
+    parts = jax.tree.leaves(updates, lambda x: isinstance(x, Node | optax.MaskedNode))
+    if optax.MaskedNode in map(type, parts):
         raise ValueError(f"privatize must clip all of an example's gradient at once. {split_up}")
-    nodes, structure = flatten(updates, "privatize", PerExample | Clipped)
+    nodes, structure = flatten(updates, "privatize", PerExample, Clipped)
     slots = sorted((node._slot.place, node._slot.out_of) for node in nodes)
     if slots != [(place, len(nodes)) for place in range(len(nodes))]:
         raise ValueError(
@@ -56,26 +54,20 @@ def check_wrappers() -> None:
             )
 
 
-def check_history(
-    nodes: Sequence[PerExample | Clipped], history: Sequence[jax.Array] | None
-) -> None:
+def check_history(nodes: Sequence[Node], history: Sequence[Array] | None) -> None:
     """Refuses other parameters than those whose past noise the state holds."""
-    if history is None:
-        return
-    before, now = [past.shape[1:] for past in history], list(map(shape_of, nodes))
-    if before != now:
-        added, removed = (
-            list((Counter(a) - Counter(b)).elements()) for a, b in ((now, before), (before, now))
-        )
+    before, now = [past.shape[1:] for past in history or ()], list(map(shape_of, nodes))
+    if history is not None and before != now:
+        added, removed = Counter(now) - Counter(before), Counter(before) - Counter(now)
         raise ValueError(
             f"The parameters have changed since init, from {len(before)} leaves to {len(now)} "
-            f"(shapes added: {added}; removed: {removed}). With bands > 1 the state holds each "
+            f"(shapes added: {[*added]}; removed: {[*removed]}). With bands the state holds each  "
             "one's past noise, so none can be added, removed or reshaped in mid-run. Include them "
             "all from the start, or train on under a new plan and use jdp.accounting.compose."
         )
 
 
-def check_origin(nodes: list[Any], plan: str) -> None:
+def check_origin(nodes: list[Node], plan: str) -> None:
     """Refuses gradients of a batch that the plan did not draw."""
     for node in nodes:
         if node._origin is None:
@@ -92,10 +84,9 @@ def check_origin(nodes: list[Any], plan: str) -> None:
             )
 
 
-def summed_axes(nodes: list[Any], axis_name: Any) -> tuple[Any, ...]:
+def summed_axes(nodes: list[Node], axis_name: AxisNames) -> tuple[Hashable, ...]:
     """The named axes to sum over, which must be all those that the gradients are split along."""
-    axes = () if axis_name is None else axis_name
-    axes = tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+    axes = tuple(jax.tree.leaves(axis_name))
     for axis in axes:
         try:
             jax.lax.axis_size(axis)
@@ -105,13 +96,13 @@ def summed_axes(nodes: list[Any], axis_name: Any) -> tuple[Any, ...]:
                 "under jit on a mesh, leave it out."
             ) from error
     manual, varying = set(mesh.manual_axes()), set(mesh.split_axes(nodes))
-    if missing := sorted(varying - set(axes)):
+    if missing := sorted(varying - set(axes), key=str):
         raise ValueError(
             f"Inside shard_map, the gradients differ along {missing}, which axis_name="
             f"{axis_name!r} leaves out, so devices would release different sums with the same "
             "noise. Name every axis that splits the batch. To split parameters, use jit on a mesh."
         )
-    if repeated := sorted(manual & set(axes) - varying):
+    if repeated := sorted(manual & set(axes) - varying, key=str):
         raise ValueError(
             f"axis_name names {repeated}, along which the batch is not split, so each example "
             "would count once for each device. Split the batch along it, or leave it out."

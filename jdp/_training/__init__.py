@@ -1,1 +1,1 @@
-"""The training loop, its checkpoints, and the audit that drives it."""
+"""`fit`, its checks and checkpoints, and the audit."""

@@ -1,7 +1,6 @@
 """Checks of what `fit` is given, and the first optimizer state."""
 
 import inspect
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,14 @@ from jdp import _checks
 from jdp._gradients import inputs
 from jdp._privacy.plan import Plan
 from jdp._privacy.state import PrivatizeState, parts
+from jdp._types import Function, Loss, OptState, Params
 
 _ORDER = "The order is fit(loss, params, data, optimizer, plan, clip=...)."
 
 
-def check(loss: Any, params: Any, optimizer: Any, plan: Any, callback: Any) -> None:
+def check(
+    loss: Loss, params: Params, optimizer: object, plan: Plan, callback: Function | None
+) -> None:
     if not callable(loss):
         raise TypeError(f"loss must be a function, but it is a {type(loss).__name__}. {_ORDER}")
     if not isinstance(plan, Plan):
@@ -38,7 +40,7 @@ def check(loss: Any, params: Any, optimizer: Any, plan: Any, callback: Any) -> N
         )
 
 
-def check_loss(loss: Any, takes_key: bool) -> None:
+def check_loss(loss: Loss, takes_key: bool) -> None:
     if takes_key and not _accepts(loss, 3):
         raise TypeError("With loss_takes_key=True, loss must take (params, example, key).")
     if not takes_key and not _accepts(loss, 2):
@@ -52,12 +54,10 @@ def microbatch_size(size: int | str | None) -> int | None:
     """The size, if it is a number."""
     if isinstance(size, str) and size != "auto":
         raise ValueError(f"microbatch_size must be an integer or 'auto', but it is {size!r}.")
-    return (
-        None if size is None or isinstance(size, str) else _checks.integer("microbatch_size", size)
-    )
+    return None if isinstance(size, str) else _checks.optional_integer("microbatch_size", size)
 
 
-def _accepts(function: Any, count: int) -> bool:
+def _accepts(function: Function, count: int) -> bool:
     try:
         inspect.signature(function, follow_wrapped=False).bind(*range(count))
     except TypeError:
@@ -67,7 +67,7 @@ def _accepts(function: Any, count: int) -> bool:
     return True
 
 
-def optimizer_state(optimizer: optax.GradientTransformation, params: Any) -> Any:
+def optimizer_state(optimizer: optax.GradientTransformation, params: Params) -> OptState:
     """The optimizer's first state, in the dtypes that it has after an update."""
     state = optimizer.init(params)
     if parts(state, PrivatizeState):
@@ -90,8 +90,5 @@ def optimizer_state(optimizer: optax.GradientTransformation, params: Any) -> Any
         )
         raise
 
-    def settle(leaf: Any, later: Any) -> Any:
-        leaf = jnp.asarray(leaf)
-        return leaf if leaf.dtype == later.dtype else leaf.astype(later.dtype)
-
-    return jax.tree.map(settle, state, after)
+    state = jax.tree.map(jnp.asarray, state)
+    return jax.tree.map(lambda x, y: x if x.dtype == y.dtype else x.astype(y.dtype), state, after)

@@ -4,26 +4,26 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
-from jdp._training.identity import named_leaves
+from jdp._trees import named_leaves
+from jdp._types import Array, Json, PyTree
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: Array) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _stored(tree: Any) -> tuple[dict[str, Any], dict[str, str]]:
+def _stored(tree: PyTree) -> tuple[Json, dict[str, str]]:
     """The leaves by name, and what orbax calls each. It takes neither any name nor empty arrays."""
     named = named_leaves(tree)
     return named, {name: str(i) for i, name in enumerate(sorted(named)) if named[name].size}
 
 
-def _plain(leaf: jax.Array) -> jax.Array:
+def _plain(leaf: Array) -> Array:
     return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
@@ -36,7 +36,7 @@ def _opened(path: Path) -> Iterator[tuple[ocp.Checkpointer, Path]]:
             yield checkpointer, link / path.name
 
 
-def write(path: Path, tree: Any) -> None:
+def write(path: Path, tree: PyTree) -> None:
     """Writes the arrays, and checks that each can be opened again."""
     named, entries = _stored(tree)
     arrays = {entry: _plain(named[name]) for name, entry in entries.items()}
@@ -68,7 +68,7 @@ def merge(path: Path) -> None:
                 whole[key] = part[key]
 
 
-def read(path: Path, like: Any) -> Any:
+def read(path: Path, like: PyTree) -> PyTree:
     """The saved tree, laid out as `like` is. It frees the arrays of `like` to make room."""
     named, entries = _stored(like)
     wanted = {}
@@ -80,9 +80,7 @@ def read(path: Path, like: Any) -> Any:
     with _opened(path) as (checkpointer, alias):
         arrays = checkpointer.restore(alias, args=ocp.args.PyTreeRestore(restore_args=wanted))
     for name, entry in entries.items():
-        old, new = named[name], arrays[entry]
-        is_key = _is_key(old)
-        named[name] = (
-            jax.random.wrap_key_data(new, impl=jax.random.key_impl(old)) if is_key else new
-        )
+        old, named[name] = named[name], arrays[entry]
+        if _is_key(old):
+            named[name] = jax.random.wrap_key_data(arrays[entry], impl=jax.random.key_impl(old))
     return jax.tree.unflatten(jax.tree.structure(like), named.values())

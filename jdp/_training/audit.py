@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +9,20 @@ import numpy as np
 import optax
 
 from jdp import _checks
-from jdp._factored.batch import Records
+from jdp._data import loading, sources
+from jdp._data.users import by_user
+from jdp._factored.batch import Batch, Records
 from jdp._gradients.losses import average_views
 from jdp._gradients.per_example import per_example_grad
-from jdp._privacy import clipping, sources, streams
+from jdp._privacy import batches
+from jdp._privacy.clipping import Clip, Rule, as_rule, groups_of
 from jdp._privacy.plan import Plan
+from jdp._privacy.randomness import keys
+from jdp._privacy.randomness.generator import Stream
 from jdp._privacy.report import round_up
 from jdp._privacy.state import PrivatizeState, on_host, parts
-from jdp._privacy.users import by_user
 from jdp._training import power
+from jdp._types import Array, ArrayLike, OptState, Params, Secret
 
 _STRENGTH = 100  # A canary's norm, over the clip norm.
 _RECORDS = 3  # The most that one user holds.
@@ -26,7 +30,23 @@ _RECORDS = 3  # The most that one user holds.
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Audit:
-    """What an audit found: with this `confidence`, the true ε at `delta` is `epsilon` or more."""
+    """What an audit found. Print it for its verdict.
+
+    Attributes:
+        epsilon: With `confidence`, the true ε at `delta` is this or more.
+        claimed: The plan's ε.
+        ceiling: What this audit would have found for a mechanism with no noise at all.
+        conclusive: Whether the audit was able to exceed the claim.
+        passed: Whether it was able to, and did not. That is evidence, not proof.
+        correct, guesses, canaries: The counts behind the bound.
+
+    Example:
+        >>> import jdp
+        >>> plan = jdp.Plan(dataset_size=1000, batch_size=100, steps=5, epsilon=1, delta=1e-5)
+        >>> found = jdp.audit(plan, secret=0)
+        >>> found.epsilon < found.claimed < found.ceiling
+        True
+    """
 
     epsilon: float
     claimed: float
@@ -36,7 +56,6 @@ class Audit:
     guesses: int
     canaries: int
     ceiling: float = math.inf
-    """The bound that this audit would have found for a mechanism with no noise at all."""
 
     @property
     def conclusive(self) -> bool:
@@ -50,23 +69,20 @@ class Audit:
 
     def __repr__(self) -> str:
         verdict, relation = ("passed", "within") if self.passed else ("FAILED", "above")
+        found, ceiling = (np.floor(1000 * x) / 1000 for x in (self.epsilon, self.ceiling))
         advice = ""
         if not self.conclusive:
             verdict, relation = "inconclusive", "against"
             advice = (
-                f" Even with no noise they could show only ε ≥ {_round_down(self.ceiling)}. Audit "
+                f" Even with no noise they could show only ε ≥ {ceiling:g}. Audit "
                 "the same mechanism at a smaller ε or δ, or with more canaries and guesses."
             )
         return (
-            f"Audit {verdict}: ε ≥ {_round_down(self.epsilon)} with "
+            f"Audit {verdict}: ε ≥ {found:g} with "
             f"{100 * self.confidence:g}% confidence, {relation} the claimed ε = "
             f"{round_up(self.claimed)} at δ = {round_up(self.delta)}. {self.correct:,} of "
             f"{self.guesses:,} guesses were right, among {self.canaries:,} canaries.{advice}"
         )
-
-
-def _round_down(value: float) -> str:
-    return f"{np.floor(1000 * value) / 1000:g}"
 
 
 class _Numbers(sources.Source):
@@ -92,23 +108,12 @@ def _data(plan: Plan, canaries: int) -> sources.Source:
     return by_user(numbers.take(owners), owners, max_records=_RECORDS)
 
 
-def _both(first: Any, second: Any) -> Any:
-    """The least tree that two trees are prefixes of, with the leaves of the first."""
-    if jax.tree_util.all_leaves([first]) or jax.tree_util.all_leaves([second]):
-        return jax.tree.map(lambda _: first, second)
-    return jax.tree.map(_both, first, second, is_leaf=lambda node: node is not first)
-
-
-def _leaves(rule: clipping.Rule, count: int) -> tuple[Any, list[float]]:
+def _leaves(rule: Rule, count: int) -> tuple[Params, list[float]]:
     """Parameters for the rule, and the norm that a clipped canary has in each leaf or layer."""
-    if not isinstance(rule, clipping.PerLayer):
-        bound = clipping.total_bound(clipping.groups_of(rule, 0))
-        return [jnp.zeros(count, jnp.float32)] * 2, [bound / math.sqrt(2)] * 2
-    norms = _both(rule.clip, rule.stacked)
-    norms = [norms] * 2 if isinstance(norms, float) else norms
-    flags = _both(rule.stacked, norms)
-    params = jax.tree.map(lambda flag: jnp.zeros((2, count) if flag else count, jnp.float32), flags)
-    return params, jax.tree.leaves(norms)
+    params = jax.tree.map(lambda two: jnp.zeros((2,) * two + (count,), jnp.float32), rule.outline())
+    groups = groups_of(rule, params)
+    norms = {place: g.norm / math.sqrt(len(g.members)) for g in groups for place in g.members}
+    return params, [norms[place] for place in sorted(norms)]
 
 
 def _evidence(plan: Plan, update: np.ndarray) -> np.ndarray:
@@ -118,7 +123,7 @@ def _evidence(plan: Plan, update: np.ndarray) -> np.ndarray:
     # The update's own spread stands in for that of the noise, which need not be what is claimed.
     z = np.stack([update, -update]) / (np.sqrt(np.mean(update**2)) or 1)
     rate = plan.batch_size / plan.dataset_size
-    if plan.bands > 1 or rate == 1 or plan.noise_multiplier == 0:
+    if plan._account.mechanism.noise or rate == 1 or plan.noise_multiplier == 0:
         return z  # Correlated noise is made to cancel in the plain sum.
     shift = min(1 / plan.noise_multiplier, 4)
     return np.logaddexp(math.log1p(-rate), math.log(rate) + shift * z - shift**2 / 2)
@@ -126,13 +131,13 @@ def _evidence(plan: Plan, update: np.ndarray) -> np.ndarray:
 
 def audit(
     plan: Plan,
-    clip: Any = 1.0,
+    clip: Clip = 1.0,
     *,
     canaries: int | None = None,
     guesses: int | None = None,
     confidence: float = 0.95,
     views: int = 1,
-    secret: int | bytes | None = None,
+    secret: Secret = None,
     transformation: optax.GradientTransformation | None = None,
 ) -> Audit:
     """Attacks one run of a plan, through its real sampler, clipping and noise.
@@ -155,39 +160,36 @@ def audit(
             result of `per_example_grad`, which `to_dense` turns into arrays.
 
     Returns:
-        A printable result, with the lower bound `epsilon`, the plan's ε as `claimed`, `passed`,
-        `conclusive`, `ceiling`, and the counts `correct`, `guesses` and `canaries`.
+        An `Audit`.
 
     Guarantee:
         A mechanism that keeps the plan's (ε, δ) fails with chance at most `1 - confidence`.
         Passing proves nothing: the audit finds gross faults, not an ε that is a little too low.
+
+    Example:
+        >>> import jdp
+        >>> plan = jdp.Plan(dataset_size=1000, batch_size=100, steps=5, epsilon=1, delta=1e-5)
+        >>> jdp.audit(plan, secret=0).passed
+        True
+
+    References:
+        Steinke, Nasr and Jagielski, Privacy Auditing with One (1) Training Run, arXiv:2305.08846.
     """
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be a jdp.Plan, but it is a {type(plan).__name__}.")
     size = plan.dataset_size
-    canaries = None if canaries is None else _checks.integer("canaries", canaries)
-    guesses = None if guesses is None else _checks.integer("guesses", guesses)
+    canaries = _checks.optional_integer("canaries", canaries)
+    guesses = _checks.optional_integer("guesses", guesses)
     confidence = _checks.probability("confidence", confidence)
     if (canaries or 0) > size:
-        raise ValueError(
-            f"canaries must be at most the plan's dataset_size ({size}), not {canaries}."
-        )
+        raise ValueError(f"canaries must be at most dataset_size ({size}), not {canaries}.")
     if (guesses or 0) > (canaries or size):
         raise ValueError(f"guesses must be at most canaries ({canaries or size}), not {guesses}.")
-    rate, level = plan._event(1).sampling_rate, 1 - confidence
-    sampled = 1 - (1 - rate) ** (plan.steps / plan.bands)
-    count, guesses = power.choose(
-        canaries,
-        guesses,
-        size=size,
-        sampled=sampled,
-        claim=plan.epsilon,
-        delta=plan.delta,
-        level=level,
-    )
-    params, weights = _leaves(clipping.as_rule(clip), count)
+    account, level = plan._account, 1 - confidence
+    count, guesses = power.choose(plan, canaries, guesses, level)
+    params, weights = _leaves(as_rule(clip), count)
 
-    def loss(params: Any, number: jax.Array, key: jax.Array) -> Any:
+    def loss(params: Params, number: Array, key: Array) -> ArrayLike:
         pairs = zip(weights, jax.tree.leaves(params), strict=True)
         strength = _STRENGTH * (jax.random.uniform(key, minval=1, maxval=2) if views > 1 else 1)
         return strength * sum(weight * leaf[..., number].sum() for weight, leaf in pairs)
@@ -197,30 +199,31 @@ def audit(
     tx = own if transformation is None else transformation
 
     @jax.jit
-    def step(state: Any, batch: Any) -> Any:
+    def step(state: OptState, batch: Batch) -> tuple[Params, OptState]:
         return tx.update(grad(params, batch, key=jax.random.key(0)), state, params)
 
     state = tx.init(params)
     is_planned = any(np.any(part.plan) for part in parts(state, PrivatizeState))
     sampler = state if is_planned else own.init(params)
-    key = on_host(sampler).key if secret is None else streams.key_from(secret)
-    coins = np.random.default_rng(streams.derive(key, streams.Stream.CANARIES)).random(count) < 0.5
+    key = on_host(sampler).key if secret is None else keys.key_from(secret)
+    key = np.asarray(account.mechanism.generator.derive(key, Stream.CANARIES))
+    coins = np.random.default_rng(key).random(count) < 0.5
     present = np.append(coins, False)
 
     scores, seen = np.zeros((2, count)), np.zeros(count + 1, bool)
-    for batch in map(plan._loader(_data(plan, count), sampler, None, None), range(plan.steps)):
+    multiple = loading.row_multiple(None, None)
+    load = batches.loader(account, _data(plan, count), sampler, None, multiple)
+    for batch in map(load, range(plan.steps)):
         examples = batch.examples
         numbers = examples.values[:, 0] if isinstance(examples, Records) else examples
         # Masking removes a unit. A zero gradient would not: it votes on an adaptive threshold.
         mask = batch.mask & present[numbers]
         seen[numbers[mask]] = True
         updates, state = step(state, batch.replace(mask=mask))
-        rows = [
-            np.asarray(x, np.float64).reshape(-1, count).sum(0) for x in jax.tree.leaves(updates)
-        ]
+        rows = [np.asarray(x, float).reshape(-1, count).sum(0) for x in jax.tree.leaves(updates)]
         scores += _evidence(plan, np.dot(weights, rows))
     if is_planned:
-        plan._read(state)  # Raises if batches were refused, which would pass for privacy.
+        account.read(state)  # Raises if batches were refused, which would pass for privacy.
 
     named = np.argsort(-max(scores, key=np.sum), kind="stable")[:guesses]
     correct = int(coins[named].sum())

@@ -1,40 +1,35 @@
 """Saving a run, and resuming it only as the same run."""
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
-
 import jax
 import numpy as np
 
+from jdp import _processes
 from jdp._privacy import state as private_state
 from jdp._privacy.ledger import Uncounted
-from jdp._training import arrays, identity, processes
-from jdp._training.storage import Directory
+from jdp._training import arrays, identity
+from jdp._training.storage import Directory, lost_so_far
+from jdp._types import Json, OptState, Params
 
 
 class Checkpoints:
     """The checkpoints of one run. Every process calls `resume` and `save` together."""
 
-    def __init__(self, directory: Directory, run: dict[str, Any]):
+    def __init__(self, directory: Directory, run: Json):
         self._directory, self._run = directory, run
-        self._manifest = processes.on_first(directory.open)
+        self._manifest = _processes.on_first(directory.open)
         self.step: int = self._manifest["step"]
-        self._seen = self._begun = self.step
-        self._is_repeatable = False
+        self.lost = Uncounted(*lost_so_far(self._manifest))
+        self._seen, self._begun, self._is_repeatable = self.step, self.step, False
 
-    def resume(self, params: Any, state: Any) -> tuple[Any, Any]:
+    def resume(self, params: Params, state: OptState) -> tuple[Params, OptState]:
         """The saved parameters and state, which use up the fresh ones, or else those."""
         fresh = jax.tree.map(np.copy, private_state.on_host(state))
         self._is_repeatable = bool(fresh.fixed_secret)
         if not self.step:
             return params, state
-
-        def compare() -> list[str]:
-            return list(identity.differences(self._manifest["run"], self._run))
-
-        self._refuse(processes.on_first(compare))
-        processes.on_first(lambda: arrays.merge(self._directory.arrays(self.step)))
+        changes = identity.differences(self._manifest["run"], self._run)
+        self._refuse(_processes.on_first(lambda: list(changes)))
+        _processes.on_first(lambda: arrays.merge(self._directory.arrays(self.step)))
         params, state = arrays.read(self._directory.arrays(self.step), (params, state))
         saved = private_state.on_host(state)
         if saved.fixed_secret != fresh.fixed_secret:
@@ -52,7 +47,7 @@ class Checkpoints:
                 "checkpoint_dir for a new run, which spends a budget of its own."
             )
 
-    def save(self, step: int, params: Any, state: Any) -> None:
+    def save(self, step: int, params: Params, state: OptState) -> None:
         # A save that failed may have been committed first, so it must not be written over.
         if step == self._begun:
             return
@@ -60,9 +55,9 @@ class Checkpoints:
         if (taken := int(private_state.on_host(state).steps)) != step:
             raise RuntimeError(f"The optimizer state is at step {taken}, not {step}.")
         with self._directory.naming_a_full_disk(step):
-            processes.on_first(lambda: self._directory.begin(step))
+            _processes.on_first(lambda: self._directory.begin(step))
             arrays.write(self._directory.arrays(step), (params, state))
-            processes.on_first(lambda: self._directory.commit(step, self._run, *self.lost))
+            _processes.on_first(lambda: self._directory.commit(step, self._run, *self.lost))
         self.step = step
 
     def note_seen(self, step: int) -> None:
@@ -74,16 +69,3 @@ class Checkpoints:
         if not self._is_repeatable and step > max(self.step, self._seen):
             self._directory.mark_seen(step, jax.process_index())
             self._seen = step
-
-    @property
-    def lost(self) -> Uncounted:
-        """The steps that a callback saw and a crash then lost, and the number of such crashes."""
-        steps = self._manifest["uncounted"]
-        return Uncounted(steps, self._manifest.get("crashes", steps))
-
-
-@contextlib.contextmanager
-def opened(path: Any, run: dict[str, Any]) -> Iterator[Checkpoints]:
-    """Holds the directory for one run."""
-    with contextlib.closing(Directory(path)) as directory:
-        yield Checkpoints(directory, run)

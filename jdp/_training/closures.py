@@ -12,17 +12,16 @@ import numpy as np
 from jax.extend import core
 from jax.tree_util import keystr
 
+from jdp._data.sources import Source
 from jdp._gradients import compat
-from jdp._privacy.sources import Source
+from jdp._types import AnyArray
 
 _COLUMNS = 64  # Of a wide array, only this many are compared.
 _EVIDENCE = 4  # A column or a record with fewer unusual entries could match by chance.
 _MOST_ROWS = 2**16  # Of a closed-over array, that are searched for records.
 
-Array = jax.Array | np.ndarray
 
-
-def constants(program: object) -> Iterator[Array]:
+def constants(program: object) -> Iterator[AnyArray]:
     """The arrays of numbers that a program and those nested in it close over."""
     jaxpr, found = compat.open_jaxpr(program)
     for eqn in jaxpr.eqns:
@@ -82,10 +81,8 @@ def _holds_records(constant: np.ndarray, sample: np.ndarray) -> bool:
     return any((records == _matrix(row[None])).all(1).any() for row in likely)
 
 
-def _is_statistic(
-    constant: np.ndarray, sample: np.ndarray, whole: Callable[[], np.ndarray]
-) -> bool:
-    values, spread = _matrix(constant.reshape(1, -1))[0], sample.std(0)
+def _is_statistic(row: np.ndarray, sample: np.ndarray, whole: Callable[[], np.ndarray]) -> bool:
+    values, spread = _matrix(row.reshape(1, -1))[0], sample.std(0)
     if len(set(values)) < 2 or not spread.any():
         return False
     is_near = {
@@ -99,12 +96,13 @@ def _is_statistic(
     return any(np.allclose(values, x, rtol=1e-4, atol=1e-6 * spread.max()) for x in exact)
 
 
-def _matches(constant: Array, source: Source, positions: np.ndarray, rows: object) -> str | None:
+def _matches(constant: AnyArray, source: Source, positions: np.ndarray, rows: object) -> str | None:
     """What a constant holds of the data, if anything."""
     for place, (path, leaf) in enumerate(jax.tree.leaves_with_path(rows)):
         name, width, shape = f"data{keystr(path)}", leaf[0].size, constant.shape
         axes = [axis for axis, size in enumerate(shape) if size == len(source)]
         has_rows = width >= _EVIDENCE and (shape[-1] == width or shape[1:] == leaf.shape[1:])
+        has_rows &= (leaf.dtype.kind in "iu") == (constant.dtype.kind in "iu")
         is_row = constant.size == width > 1 and source.is_small
         if not width or not (axes or has_rows or is_row):
             continue
@@ -126,7 +124,7 @@ def _matches(constant: Array, source: Source, positions: np.ndarray, rows: objec
     return None
 
 
-def find(arrays: Sequence[Array], source: Source) -> str | None:
+def find(arrays: Sequence[AnyArray], source: Source) -> str | None:
     """A warning, if one of the arrays holds some of the data. It reads private records."""
     if not arrays:
         return None
@@ -137,7 +135,7 @@ def find(arrays: Sequence[Array], source: Source) -> str | None:
     return None
 
 
-def holds_data(arrays: Sequence[Array], data: object) -> bool:
+def holds_data(arrays: Sequence[AnyArray], data: object) -> bool:
     """Whether one of the arrays is a leaf of the data, or a view of one. It reads no values."""
     own = jax.tree.leaves(data, lambda node: isinstance(node, list))
     views = [np.asarray(array) for array in arrays if not isinstance(array, jax.Array)]

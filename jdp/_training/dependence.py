@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jdp._gradients import compat
 
-_CALLS = {"jit", "closed_call", "remat2", "remat3"}
+_CALLS = {"jit", "closed_call", "remat2", "checkpoint"}
 _FLAT = {"stop_gradient", "sign", "floor", "ceil", "round"}
 _MOVES = {"reshape", "broadcast_in_dim", "squeeze", "transpose", "convert_element_type", "copy"}
 _LINEAR = _MOVES | {"add", "add_any", "sub", "neg", "reduce_sum"}
@@ -48,11 +48,11 @@ def _joined(flows: Sequence[Flow]) -> Flow:
     )
 
 
-def _size(atom: core.Var | core.Literal) -> int:
+def _size(atom: compat.Atom) -> int:
     return int(np.prod(getattr(atom.aval, "shape", ())))
 
 
-def _is_one(atom: core.Var | core.Literal) -> bool:
+def _is_one(atom: compat.Atom) -> bool:
     return isinstance(atom, core.Literal) and bool(np.all(atom.val == 1))
 
 
@@ -71,26 +71,19 @@ class Reading:
         inputs = [Flow(1 << place, reads_params=True) for place in range(parameters)]
         inputs += [Flow(reads_example=True)] * example_leaves
         inputs += [Flow()] * (len(program.jaxpr.invars) - len(inputs))
-        (self.loss,) = self._walk(program.jaxpr, inputs)
+        (self.loss,) = self._walk(program, inputs)
 
     def _walk(self, program: object, inputs: Sequence[Flow]) -> list[Flow]:
-        jaxpr, _ = compat.open_jaxpr(program)
-        scope: dict[core.Var, Flow] = {}
+        def typed(var: core.Var, flow: Flow) -> Flow:
+            if not jax.dtypes.issubdtype(getattr(var.aval, "dtype", np.float32), jnp.inexact):
+                flow = Flow(0, flow.reads_params, flow.reads_example)
+            return flow._replace(copy_of=flow.copy_of or object())
 
-        def write(variables: Sequence[core.Var], flows: Sequence[Flow]) -> None:
-            for var, flow in zip(variables, flows, strict=True):
-                dtype = getattr(var.aval, "dtype", np.float32)
-                if not jax.dtypes.issubdtype(dtype, jnp.inexact):
-                    flow = Flow(0, flow.reads_params, flow.reads_example)
-                scope[var] = flow if flow.copy_of else flow._replace(copy_of=object())
+        def apply(eqn: core.JaxprEqn, xs: list[Flow]) -> list[Flow]:
+            return list(map(typed, eqn.outvars, self._apply(eqn, xs)))
 
-        def read(atom: core.Var | core.Literal) -> Flow:
-            return Flow() if isinstance(atom, core.Literal) else scope.get(atom, Flow())
-
-        write(jaxpr.invars, inputs)
-        for eqn in jaxpr.eqns:
-            write(eqn.outvars, self._apply(eqn, list(map(read, eqn.invars))))
-        return list(map(read, jaxpr.outvars))
+        inputs = list(map(typed, compat.open_jaxpr(program)[0].invars, inputs))
+        return compat.evaluate(program, inputs, apply, lambda _: Flow())
 
     def _apply(self, eqn: core.JaxprEqn, xs: list[Flow]) -> list[Flow]:
         name = eqn.primitive.name
@@ -98,7 +91,7 @@ class Reading:
             self._stored = _joined([self._stored, *xs])
             xs = [self._stored]
         elif name in _CALLS:
-            return self._walk(next(iter(core.jaxprs_in_params(eqn.params))), xs)
+            return self._walk(compat.program_of(eqn), xs)
         elif name == "scan":
             return self._scan(eqn, xs)
         elif len(eqn.outvars) == 1 and xs and (known := self._exactly(eqn, xs)):

@@ -2,26 +2,28 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import os
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import optax
 from jax.sharding import Mesh
 
-from jdp import _checks, _slips
-from jdp._privacy import sampling, sources
-from jdp._privacy import state as private_state
+from jdp import _checks, _processes, _slips
+from jdp._data import sources
+from jdp._gradients import microbatches
+from jdp._privacy import batches
+from jdp._privacy.clipped_grad import clipped_grad
+from jdp._privacy.clipping import Clip, as_rule
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report, round_up
-from jdp._training import arguments, identity, placement, preflight, processes, settings, sizing
+from jdp._privacy.state import on_host
+from jdp._training import arguments, identity, placement, preflight, settings, sizing
 from jdp._training.loop import Loop
-from jdp._training.microbatches import clipped_grad
-from jdp._training.progress import Bar, Progress
+from jdp._training.progress import Bar, Watcher
 from jdp._training.step import Room, Step
+from jdp._types import Loss, OptState, Params, Secret
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -34,12 +36,20 @@ class FitResult:
         report: The guarantee in full, which may be published.
         opt_state: The state of `optax.chain(plan.privatize(clip), optimizer)`. It holds the
             secret, so it must not be published.
+
+    Example:
+        >>> import numpy as np, optax, jdp
+        >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+        >>> data, loss = np.ones(100), lambda mean, x: (mean - x) ** 2
+        >>> result = jdp.fit(loss, 0.0, data, optax.sgd(0.1), plan, clip=1.0, progress=False)
+        >>> result.report.steps
+        2
     """
 
-    params: Any
+    params: Params
     epsilon: float
     report: Report
-    opt_state: Any
+    opt_state: OptState
 
     def __repr__(self) -> str:
         size = sum(leaf.size for leaf in jax.tree.leaves(self.params))
@@ -51,31 +61,26 @@ class FitResult:
 
 def _room(plan: Plan, layout: placement.Placement, multiple: int) -> Room:
     """The rows that all but a few batches in 100,000 keep to, and the memory that is free now."""
-    padded = functools.partial(
-        sampling.padded_size,
-        dataset_size=plan.dataset_size,
-        batch_size=plan.batch_size,
-        multiple=multiple,
-    )
-    rows = padded(min(padded(0) + 1, plan.dataset_size))
+    sampler, size = plan._account.mechanism.sampler, plan.dataset_size
+    rows = sampler.rows(min(sampler.rows(0, size, multiple) + 1, size), size, multiple)
     devices = list(layout.replicated.addressable_devices)
-    return Room(rows, processes.on_first(lambda: sizing.free_bytes(devices)))
+    return Room(rows, _processes.on_first(lambda: sizing.free_bytes(devices)))
 
 
 def fit(
-    loss: Callable[..., Any],
-    params: Any,
-    data: Any,
+    loss: Loss,
+    params: Params,
+    data: object,
     optimizer: optax.GradientTransformation,
     plan: Plan,
     *,
-    clip: Any,
+    clip: Clip,
     loss_takes_key: bool = False,
     microbatch_size: int | Literal["auto"] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
-    secret: int | bytes | None = None,
-    callback: Callable[[Progress], Any] | None = None,
+    secret: Secret = None,
+    callback: Watcher | None = None,
     progress: bool = True,
     mesh: Mesh | None = None,
     batch_axis: str | tuple[str, ...] | None = None,
@@ -113,40 +118,48 @@ def fit(
         batch_axis: The axis or axes of the mesh that split the batch. By default the one named
             "data", "batch", "dp" or "fsdp", or else the first.
 
+    Returns:
+        A `FitResult`, with the parameters and the report.
+
     Guarantee:
         The result's parameters, together with all that the callback sees, have the plan's (ε, δ)
         guarantee, provided that the loss, the optimizer and the first parameters do not depend on
         private data. If a run without `secret` is killed, the steps since its last save are taken
         again with new noise. What the callback saw of the lost ones is not covered, and the
         resumed run warns of it.
+
+    Example:
+        >>> import numpy as np, optax, jdp
+        >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+        >>> data, loss = np.ones(100), lambda mean, x: (mean - x) ** 2
+        >>> result = jdp.fit(loss, 0.0, data, optax.sgd(0.1), plan, clip=1.0, progress=False)
+        >>> result.epsilon <= 3
+        True
+
+    References:
+        Abadi et al., Deep Learning with Differential Privacy, arXiv:1607.00133.
     """
     arguments.check(loss, params, optimizer, plan, callback)
     arguments.check_loss(loss, loss_takes_key)
-    if checkpoint_every is None:
-        checkpoint_every = min(math.ceil(plan.steps / 10), 1000)
-    elif checkpoint_dir is None:
+    if checkpoint_every is not None and checkpoint_dir is None:
         raise ValueError(f"checkpoint_every is {checkpoint_every}, but checkpoint_dir is not set.")
-    save_every = _checks.integer("checkpoint_every", checkpoint_every)
+    usual = min(math.ceil(plan.steps / 10), 1000)
+    save_every = _checks.optional_integer("checkpoint_every", checkpoint_every) or usual
     size = arguments.microbatch_size(microbatch_size)
-    privatize = plan.privatize(clip, secret=secret)
-    callback = None if callback is None else settings.as_now(callback)
+    rule, account = as_rule(clip), plan._account
+    privatize = plan.privatize(rule, secret=secret)
+    callback = None if callback is None else settings.applied(settings.current())(callback)
 
-    with settings.own(), contextlib.ExitStack() as stack:
+    with settings.applied(), contextlib.ExitStack() as stack:
         source = sources.as_source(data, plan.dataset_size)
         layout = placement.choose(params, mesh, batch_axis)
-        processes.check_same(
-            {
-                "plan": (plan._fingerprint, plan.delta),
-                "clip": clip,
-                "secret": secret,
-                "length of data": len(source),
-                "microbatch_size": microbatch_size,
-                "checkpoint_dir or checkpoint_every": checkpoint_dir is not None and save_every,
-                "value of params": params,
-            }
-        )
-        plan._check_data(source)
-        multiple = layout.row_multiple(size)
+        saves = checkpoint_dir is not None and save_every
+        terms = account.mechanism.fingerprint, plan.delta
+        _processes.check_same(plan=terms, clip=rule, secret=secret, length_of_data=len(source))
+        _processes.check_same(microbatch_size=microbatch_size, checkpointing=saves, params=params)
+        batches.check_data(account.mechanism.settings, source)
+        microbatches.check_size(size, layout.shards)
+        multiple = math.lcm(8, layout.shards)
         room = _room(plan, layout, multiple) if microbatch_size == "auto" else None
 
         params = layout.put(params, "params", copy=True)
@@ -154,35 +167,36 @@ def fit(
             state = privatize.init(params), arguments.optimizer_state(optimizer, params)
         state = layout.put(state, "The optimizer state", copy=True)
 
-        saved, bar = None, None
+        saved = None
         if checkpoint_dir is not None:
-            from jdp._training import checkpoints  # Importing orbax takes a second.
+            from jdp._training import checkpoints, storage  # Importing orbax takes a second.
 
-            run = identity.describe(plan, clip, optimizer, params, state, source)
-            saved = stack.enter_context(checkpoints.opened(checkpoint_dir, run))
+            run = identity.describe(account, rule, optimizer, params, state, source)
+            directory = stack.enter_context(contextlib.closing(storage.Directory(checkpoint_dir)))
+            saved = checkpoints.Checkpoints(directory, run)
             params, state = saved.resume(params, state)
-            plan._ledger[private_state.on_host(state).key].lost = saved.lost
+            account.ledger[on_host(state).key].lost = saved.lost
             if saved.lost.steps:
-                _slips.flag(*plan._run_report(state).warnings)
+                _slips.flag(*account.report(state).warnings)
         with layout.context():
             findings = preflight.check(loss, params, data, source, loss_takes_key)
         _slips.flag(*findings.public, *findings.private)
-        loop = Loop(plan, params, state, saved.step if saved else 0, saved, save_every)
+        loop = Loop(account, params, state, saved.step if saved else 0, saved, save_every)
         del params, state  # Or the first copy would live as long as the run.
         if loop.count < plan.steps:
             step = Step(
-                lambda size: clipped_grad(loss, clip, microbatch_size=size),
+                lambda size: clipped_grad(loss, rule, microbatch_size=size),
                 optax.chain(privatize, optimizer),
                 layout,
                 room or size,
                 takes_key=loss_takes_key,
                 donate_params=callback is None,  # A callback may keep them.
             )
-            load = plan._loader(source, loop.state, layout.batch_sharding, multiple)
+            load = batches.loader(account, source, loop.state, layout.batch_sharding, multiple)
             if progress and jax.process_index() == 0:
-                bar = stack.enter_context(contextlib.closing(Bar(plan, loop.count)))
-            loop.run(step, load, callback, bar)
+                callback = stack.enter_context(contextlib.closing(Bar(plan, loop.count, callback)))
+            loop.run(step, load, callback)
 
-        report = plan._run_report(loop.state)
+        report = account.report(loop.state)
     report = dataclasses.replace(report, warnings=(*report.warnings, *findings.public))
     return FitResult(loop.params, report.epsilon, report, loop.state)

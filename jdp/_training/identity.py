@@ -1,18 +1,18 @@
 """What a run is compared by before it resumes, as plain JSON that outlives library versions."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jdp._privacy import clipping, sources
-from jdp._privacy.plan import Plan
+from jdp._data import sources
+from jdp._privacy.account import Account
+from jdp._privacy.clipping.rule import Rule
+from jdp._trees import named_leaves
+from jdp._types import Array, Json, OptState, Params, PyTree
 
-_PLAN = ("dataset_size", "batch_size", "steps", "noise_multiplier", "delta", "bands", "unit")
 _SHOWN = 4  # Differences that are spelled out for each part.
 
 # Checkpoints hold the results of the probe, so none of its numbers may change within a format.
@@ -23,32 +23,11 @@ _PERIODS = 16
 _TOLERANCE = 1e-3
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """The leaves in their order, each under a name of its own."""
-    named: dict[str, Any] = {}
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        while name in named:
-            name += "'"
-        named[name] = leaf
-    return named
-
-
-def _types(tree: Any) -> dict[str, str]:
+def _types(tree: PyTree) -> dict[str, str]:
     return {name: f"{x.dtype}{list(x.shape)}" for name, x in named_leaves(tree).items()}
 
 
-def _clip(rule: clipping.Rule) -> dict[str, Any]:
-    if isinstance(rule, float):
-        return {"rule": "one norm", "norm": rule}
-    if isinstance(rule, clipping.PerLayer):
-        norms = {f"norm {name}".strip(): norm for name, norm in named_leaves(rule.clip).items()}
-        stacked = (name for name, flag in named_leaves(rule.stacked).items() if flag)
-        return {"rule": "PerLayer", **norms, **{f"stacked {n}".strip(): True for n in stacked}}
-    return {"rule": type(rule).__name__, **dataclasses.asdict(rule)}
-
-
-def _probe(optimizer: optax.GradientTransformation, params: Any, steps: int) -> Any:
+def _probe(optimizer: optax.GradientTransformation, params: Params, steps: int) -> PyTree:
     """The sizes of the optimizer's updates to tiny stand-in leaves, by period and by leaf.
 
     An optimizer is a pair of closures, so its settings show only in what it does. The result is
@@ -57,20 +36,20 @@ def _probe(optimizer: optax.GradientTransformation, params: Any, steps: int) -> 
     leaves, structure = jax.tree.flatten(params)
     shapes = [tuple(min(n, 2) for n in leaf.shape) for leaf in leaves]
 
-    def pattern(step: Any, scale: Any) -> Any:
+    def pattern(step: Array, scale: Array) -> Params:
         """Values of both signs, never zero, whose size varies from step to step."""
 
-        def one(shape: tuple[int, ...]) -> jax.Array:
+        def one(shape: tuple[int, ...]) -> Array:
             index = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
             value = ((step % 17 * 5 + index * 3) % 17).astype(jnp.float32) - 5.7
             return value * (1 + step // 3 % 5).astype(jnp.float32) * scale / 16
 
         return jax.tree.unflatten(structure, map(one, shapes))
 
-    def run(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def run(scales: Array) -> tuple[Array, Array]:
         stand_in = pattern(jnp.int32(1), scales[1])
 
-        def advance(carry: Any, step: jax.Array) -> tuple[Any, jax.Array]:
+        def advance(carry: PyTree, step: Array) -> tuple[PyTree, Array]:
             updates, state = optimizer.update(pattern(step, scales[0]), carry[0], stand_in)
             state = jax.tree.map(
                 lambda new, old: new if new.dtype == old.dtype else new.astype(old.dtype),
@@ -98,39 +77,34 @@ def _probe(optimizer: optax.GradientTransformation, params: Any, steps: int) -> 
 
 
 def describe(
-    plan: Plan,
-    clip: Any,
+    account: Account,
+    rule: Rule,
     optimizer: optax.GradientTransformation,
-    params: Any,
-    state: Any,
+    params: Params,
+    state: OptState,
     source: sources.Source,
-) -> dict[str, Any]:
+) -> Json:
     """Everything but the secret, which is compared with the saved state itself."""
-    data = sources.fingerprint(source)
+    data, settings = sources.fingerprint(source), account.mechanism.settings
     return {
-        "plan": {name: getattr(plan, name) for name in _PLAN}
-        | ({} if plan.exact_size else {"exact_size": False}),
-        "clip": _clip(clipping.as_rule(clip)),
+        "plan": {**settings.options, "delta": account.delta},
+        "clip": rule.settings(),
         "parameters": _types(params),
         "optimizer state": _types(state),
-        "optimizer probe": _probe(optimizer, params, plan.steps),
+        "optimizer probe": _probe(optimizer, params, settings.steps),
         "data": {"length": data["length"], **{f"leaf {n}": t for n, t in data["leaves"].items()}},
         "data digest": data["digest"],
     }
 
 
-def _changes(saved: dict[str, Any], now: dict[str, Any]) -> str:
-    changes = [
-        f"{name.strip() or 'it'} was {saved.get(name, 'absent')} and is now "
-        f"{now.get(name, 'absent')}"
-        for name in {**saved, **now}
-        if saved.get(name) != now.get(name)
-    ]
+def _changes(saved: Json, now: Json) -> str:
+    both = [(name, saved.get(name, "absent"), now.get(name, "absent")) for name in saved | now]
+    changes = [f"{n.strip() or 'it'} was {a} and is now {b}" for n, a, b in both if a != b]
     more = [f"and {len(changes) - _SHOWN} more"] if len(changes) > _SHOWN else []
     return "; ".join(changes[:_SHOWN] + more)
 
 
-def differences(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+def differences(saved: Json, now: Json) -> Iterator[str]:
     """A line for each part that differs, leaving out what only follows from another."""
     parts = ("plan", "clip", "parameters", "optimizer state", "data")
     changed = {part: text for part in parts if (text := _changes(saved[part], now[part]))}
@@ -138,12 +112,9 @@ def differences(saved: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         changed.pop("optimizer state", None)
     yield from (f"{part}: {text}" for part, text in changed.items())
 
-    probes = saved["optimizer probe"], now["optimizer probe"]
-    if (
-        None not in probes
-        and not changed.keys() & {"plan", "parameters", "optimizer state"}
-        and not np.allclose(probes[0], probes[1], rtol=_TOLERANCE, atol=1e-30)
-    ):
+    old, new = saved["optimizer probe"], now["optimizer probe"]
+    is_comparable = old and new and not changed.keys() & {"plan", "parameters", "optimizer state"}
+    if is_comparable and not np.allclose(old, new, rtol=_TOLERANCE, atol=1e-30):
         yield (
             "optimizer: it gives other updates for the same gradients, so its learning rate, "
             "schedule, momentum, decay or another setting has changed"

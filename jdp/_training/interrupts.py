@@ -15,13 +15,11 @@ Handler = Callable[[int, FrameType | None], object]
 
 # JAX's preemption service wants one count for the life of the process, over all calls of `fit`.
 _SYNC_POINTS = itertools.count()
+STATUS = 128 + signal.SIGTERM
 
 
 class Terminated(SystemExit):
     """Unwinds a run that got SIGTERM, with the status that a shell gives to that signal."""
-
-    def __init__(self) -> None:
-        super().__init__(128 + signal.SIGTERM)
 
 
 @contextlib.contextmanager
@@ -33,14 +31,15 @@ def _handled(number: int, handler: Handler) -> Iterator[None]:
         signal.signal(number, previous)
 
 
-def _is_main() -> bool:
-    return threading.current_thread() is threading.main_thread()
+def _handler(number: int) -> object:
+    """What handles a signal, or None in a thread that cannot change that."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return signal.getsignal(number) if is_main else None
 
 
 @contextlib.contextmanager
 def _deferred(number: int) -> Iterator[None]:
-    handler = signal.getsignal(number)
-    if not _is_main() or not callable(handler):
+    if not callable(handler := _handler(number)):
         yield
         return
     held: list[FrameType | None] = []
@@ -78,8 +77,8 @@ def termination() -> Iterator[Callable[[], bool]]:
         is_on = jax.config.values["jax_enable_preemption_service"]
         yield lambda: is_on and multihost_utils.reached_preemption_sync_point(next(_SYNC_POINTS))
         return
-    own, received = signal.getsignal(signal.SIGTERM), []
-    if not _is_main() or not (callable(own) or own == signal.SIG_DFL):
+    own, received = _handler(signal.SIGTERM), []
+    if not (callable(own) or own == signal.SIG_DFL):
         yield lambda: False
         return
 
@@ -88,11 +87,11 @@ def termination() -> Iterator[Callable[[], bool]]:
         if callable(own):
             own(number, frame)
         elif len(received) == 1:
-            raise Terminated
+            raise Terminated(STATUS)
 
     def is_due() -> bool:
         if received and not callable(own):  # Someone swallowed the exception.
-            raise Terminated
+            raise Terminated(STATUS)
         return bool(received and received.pop())
 
     try:

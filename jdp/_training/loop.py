@@ -4,18 +4,19 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 
-from jdp import _slips
+from jdp import _processes, _slips
 from jdp._factored.batch import Batch
 from jdp._privacy import notes
-from jdp._privacy.plan import Plan
+from jdp._privacy.account import Account
 from jdp._privacy.state import Note
-from jdp._training import interrupts, processes
-from jdp._training.progress import Bar, Progress
+from jdp._training import interrupts
+from jdp._training.progress import Progress, Watcher
 from jdp._training.step import Step
+from jdp._types import Array, OptState, Params
 
 if TYPE_CHECKING:
     from jdp._training.checkpoints import Checkpoints
@@ -31,55 +32,48 @@ _PATIENCE = 3
 class Loop:
     """A run in progress: the parameters and the state after `count` steps."""
 
-    plan: Plan
-    params: Any
-    state: Any
+    account: Account
+    params: Params
+    state: OptState
     count: int
     checkpoints: "Checkpoints | None"
     save_every: int
     told: set[Note] = dataclasses.field(default_factory=set)
 
-    def run(
-        self,
-        step: Step,
-        load: Callable[[int], Batch],
-        callback: Callable[[Progress], Any] | None,
-        bar: Bar | None,
-    ) -> None:
-        pending: collections.deque[jax.Array] = collections.deque()
+    def run(self, step: Step, load: Callable[[int], Batch], watch: Watcher | None) -> None:
+        pending: collections.deque[Array] = collections.deque()
+        last = self.account.mechanism.settings.steps
         with contextlib.ExitStack() as stack:
             is_preempted = self.checkpoints and stack.enter_context(interrupts.termination())
             try:
-                while self.count < self.plan.steps:
+                while self.count < last:
                     pending.append(self._advance(step, load(self.count)))
                     if len(pending) > _IN_FLIGHT:
                         self._tell(pending.popleft(), self.count > _PATIENCE + _IN_FLIGHT)
-                    if self.count % self.save_every == 0 or self.count == self.plan.steps:
+                    if self.count % self.save_every == 0 or self.count == last:
                         self._save()
-                    if bar is not None:
-                        bar.advance()
-                    if callback is not None:
-                        callback(Progress(self.plan, self.count, self.params, self._note_seen))
+                    if watch is not None:
+                        watch(Progress(self.count, self.params, self.account, self._note_seen))
                     if is_preempted and is_preempted():
                         self._save()
                         if jax.process_count() > 1:
-                            raise interrupts.Terminated
+                            raise interrupts.Terminated(interrupts.STATUS)
                 jax.block_until_ready(self.params)
                 self._tell(pending.pop(), True)
             except BaseException as error:
                 self._save_after(error)
                 raise
 
-    def _advance(self, step: Step, batch: Batch) -> jax.Array:
+    def _advance(self, step: Step, batch: Batch) -> Array:
         update = step.compiled(self.params, self.state, batch)
         with interrupts.deferred():  # The call uses up the old state.
             self.params, self.state, noted = update(self.params, self.state, batch)
             self.count += 1
         return noted
 
-    def _tell(self, noted: jax.Array, is_overdue: bool) -> None:
+    def _tell(self, noted: Array, is_overdue: bool) -> None:
         """Waits for a step, and gives the operator each of its warnings once."""
-        for note, warning in notes.for_operator(~int(processes.local_value(noted))).items():
+        for note, warning in notes.for_operator(~int(_processes.local_value(noted))).items():
             if note not in self.told and (is_overdue or note != Note.STILL):
                 self.told.add(note)
                 _slips.flag(warning)

@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import keystr
 
-from jdp._training import processes
+from jdp import _processes
+from jdp._types import Array, Params, PyTree
 
 _BATCH_AXES = ("data", "batch", "dp", "fsdp")
 
@@ -25,11 +25,9 @@ class Placement:
 
     @property
     def batch_sharding(self) -> NamedSharding | None:
-        if self.mesh is None:
-            return None
-        return NamedSharding(self.mesh, PartitionSpec(self.batch_axes))
+        return NamedSharding(self.mesh, PartitionSpec(self.batch_axes)) if self.mesh else None
 
-    def context(self) -> Any:
+    def context(self) -> contextlib.AbstractContextManager[object]:
         """Puts the mesh in force, so that a loss can name its axes."""
         return contextlib.nullcontext() if self.mesh is None else jax.set_mesh(self.mesh)
 
@@ -38,29 +36,16 @@ class Placement:
         """The number of parts that a batch is split into."""
         return math.prod(self.mesh.shape[axis] for axis in self.batch_axes) if self.mesh else 1
 
-    def row_multiple(self, microbatch_size: int | None) -> int:
-        """What the number of rows in a padded batch is a multiple of."""
-        shards = self.shards
-        if microbatch_size is not None and microbatch_size % shards:
-            raise ValueError(
-                f"microbatch_size is {microbatch_size}, but the batch is split over {shards} "
-                f"devices along {self.batch_axes}. It counts rows on all of them together, so make "
-                f"it a multiple of {shards}."
-            )
-        return math.lcm(8, shards)
-
-    def put(self, tree: Any, name: str, *, copy: bool) -> Any:
+    def put(self, tree: PyTree, name: str, *, copy: bool) -> PyTree:
         """Leaves arrays that lie on the mesh split as they are, and replicates the rest.
 
         With `copy`, the results share no memory with the arguments or with each other.
         """
-        return jax.tree.map_with_path(
-            lambda path, leaf: self._put(leaf, name + keystr(path), copy), tree
-        )
+        return jax.tree.map_with_path(lambda at, x: self._put(x, name + keystr(at), copy), tree)
 
-    def _put(self, leaf: Any, name: str, copy: bool) -> jax.Array:
+    def _put(self, leaf: Array, name: str, copy: bool) -> Array:
         alias = False if copy else None
-        if not isinstance(leaf, jax.Array):
+        if not isinstance(leaf, Array):
             leaf = np.array(leaf) if copy else np.asarray(leaf)
         elif self.mesh is not None and _mesh_of(leaf) == self.mesh:
             return jax.device_put(leaf, leaf.sharding, may_alias=alias)
@@ -75,31 +60,30 @@ class Placement:
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             words = self._put(jax.random.key_data(leaf), name, copy)
             return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
-        value = processes.local_value(leaf)
+        value = _processes.local_value(leaf)
         return jax.make_array_from_callback(value.shape, self.replicated, lambda _: value.copy())
 
 
-def _mesh_of(leaf: Any) -> Mesh | None:
+def _mesh_of(leaf: Array) -> Mesh | None:
     mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
     return mesh if isinstance(mesh, Mesh) and not mesh.empty else None
 
 
-def _find_mesh(params: Any) -> Mesh | None:
-    meshes = [mesh for mesh in map(_mesh_of, jax.tree.leaves(params)) if mesh is not None]
-    if meshes:
+def _find_mesh(params: Params) -> Mesh | None:
+    if meshes := list(filter(None, map(_mesh_of, jax.tree.leaves(params)))):
         return max(meshes, key=lambda mesh: mesh.size)
     if not (current := jax.sharding.get_mesh()).empty:
         return current
     return Mesh(np.array(jax.devices()), ("data",)) if jax.process_count() > 1 else None
 
 
-def _one_device(params: Any) -> Sharding:
-    arrays = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.Array)]
+def _one_device(params: Params) -> Sharding:
+    arrays = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, Array)]
     device = next((min(x.devices(), key=lambda d: d.id) for x in arrays if x.committed), None)
     return jax.device_put(np.int32(0), device).sharding
 
 
-def _batch_axes(mesh: Mesh, batch_axis: Any) -> tuple[str, ...]:
+def _batch_axes(mesh: Mesh, batch_axis: object) -> tuple[str, ...]:
     names = mesh.axis_names
     if batch_axis is None:
         return (next((name for name in _BATCH_AXES if name in names), names[0]),)
@@ -112,7 +96,7 @@ def _batch_axes(mesh: Mesh, batch_axis: Any) -> tuple[str, ...]:
     return axes
 
 
-def choose(params: Any, mesh: Any, batch_axis: Any) -> Placement:
+def choose(params: Params, mesh: object, batch_axis: object) -> Placement:
     """The given mesh, else that of the parameters, else the one in force, else one device."""
     if mesh is None:
         mesh = _find_mesh(params)

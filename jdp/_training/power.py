@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from jdp._privacy.plan import Plan
+
 _USUAL_CANARIES = 5000
 _MOST_CANARIES = 160_000
 _MARGIN = 1.0  # By which the ceiling should pass the claim, so that an attack need not be perfect.
@@ -18,9 +20,7 @@ def lower_bound(canaries: int, guesses: int, correct: int, delta: float, level: 
     from scipy import special, stats  # Slow to import.
 
     def chance(epsilon: float) -> float:
-        tails = stats.binom.sf(
-            correct - 1 - np.arange(correct + 1), guesses, special.expit(epsilon)
-        )
+        tails = stats.binom.sf(np.arange(correct - 1, -2, -1), guesses, special.expit(epsilon))
         slope = np.max((tails[1:] - tails[0]) / np.arange(1, correct + 1), initial=0)
         return float(tails[0] + 2 * canaries * delta * slope)
 
@@ -38,23 +38,10 @@ def ceiling(canaries: int, guesses: int, seen: float, delta: float, level: float
     return lower_bound(canaries, guesses, int(min(guesses, seen) + lucky), delta, level)
 
 
-def choose(
-    canaries: int | None,
-    guesses: int | None,
-    *,
-    size: int,
-    sampled: float,
-    claim: float,
-    delta: float,
-    level: float,
-) -> tuple[int, int]:
-    """The fewest canaries and guesses that can exceed the claim, with a margin if possible.
-
-    Args:
-        canaries, guesses: What the caller has fixed, if anything.
-        size: The most canaries that there is room for.
-        sampled: The chance that one which is present is ever sampled.
-    """
+def choose(plan: Plan, canaries: int | None, guesses: int | None, level: float) -> tuple[int, int]:
+    """The fewest canaries and guesses, unless fixed, that can exceed the claim by a margin."""
+    size, claim, delta = plan.dataset_size, plan.epsilon, plan.delta
+    sampled = 1 - (1 - plan.batch_size / size) ** plan.steps
     counts = [canaries or min(max(_USUAL_CANARIES, guesses or 0), size)]
     while canaries is None and counts[-1] < min(size, _MOST_CANARIES):
         counts.append(min(2 * counts[-1], size))

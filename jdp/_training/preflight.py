@@ -1,6 +1,6 @@
 """Checks before the first step that a loss can learn, and that it does not hold the data."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
+from jdp._data.sources import Source
 from jdp._gradients import compat, losses
-from jdp._privacy.sources import Source
 from jdp._training import closures
 from jdp._training.dependence import Reading
+from jdp._types import Example, Examples, Key, Loss, Params
 
 _WASTE = "so the run would spend its budget on noise"
 _TRIALS = 4
@@ -24,7 +25,7 @@ class Findings(NamedTuple):
     """From the records. They are for the operator alone."""
 
 
-def _made_up(like: object, seed: int) -> object:
+def _made_up(like: Examples, seed: int) -> Example:
     """A record of the shapes of the rows of `like`, with values that most models accept."""
     rng = np.random.default_rng(seed)
 
@@ -37,13 +38,11 @@ def _made_up(like: object, seed: int) -> object:
     return jax.tree.map(one, like)
 
 
-def _ignores_records(
-    program: compat.Program, params: object, like: object, key: tuple[jax.Array, ...]
-) -> bool:
+def _ignores_records(program: compat.Program, params: Params, like: Examples, *key: Key) -> bool:
     """Whether made-up records all give the same gradient."""
 
     @jax.jit
-    def sizes(constants: list[jax.Array], params: object, record: object) -> jax.Array:
+    def sizes(constants: list[jax.Array], params: Params, record: Example) -> jax.Array:
         grads = jax.grad(program._replace(consts=constants).__call__)(params, record, *key)
         return jnp.stack([jnp.abs(g).sum(dtype=jnp.float32) for g in jax.tree.leaves(grads)])
 
@@ -51,7 +50,7 @@ def _ignores_records(
     return np.allclose(found, found[0], rtol=1e-6, atol=1e-7)
 
 
-def _not_finite(params: object) -> Iterator[str]:
+def _not_finite(params: Params) -> Iterator[str]:
     for path, leaf in jax.tree.leaves_with_path(params):
         shards = {str(shard.index): shard for shard in leaf.addressable_shards}.values()
         if not all(np.isfinite(np.array(shard.data)).all() for shard in shards):
@@ -86,9 +85,7 @@ def _why_nothing_is_learned(reading: Reading, names: list[str]) -> str | None:
     )
 
 
-def check(
-    loss: Callable[..., object], params: object, data: object, source: Source, takes_key: bool
-) -> Findings:
+def check(loss: Loss, params: Params, data: object, source: Source, takes_key: bool) -> Findings:
     """Looks at one more trace of the loss. It compiles only if that leaves it in doubt."""
     found = Findings([], [])
     if bad := list(_not_finite(params)):
@@ -102,14 +99,15 @@ def check(
         program = compat.trace(loss, params, record, *key)
     except Exception:  # The step traces the loss too, and says what is wrong with it.
         return found
-    shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in program.jaxpr.outvars]
+    results = map(compat.shaped, program.jaxpr.outvars)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     losses.check_scalar(program.structure.unflatten(shapes))
 
     names = [f"params{keystr(path)}" for path, _ in jax.tree.leaves_with_path(params)]
     reading = Reading(program, len(names), len(jax.tree.leaves(record)))
     if reason := _why_nothing_is_learned(reading, names):
         found.public.append(reason)
-    elif reading.compares_rows and not bad and _ignores_records(program, params, like, key):
+    elif reading.compares_rows and not bad and _ignores_records(program, params, like, *key):
         found.public.append(
             f"The loss has the same gradient for every made-up record, {_WASTE}. It sees one "
             "example, so an in-batch contrastive loss has no negatives, and a softmax over one "

@@ -1,45 +1,57 @@
 """What a run shows while it trains: nothing that is computed from the data without noise."""
 
+import dataclasses
 import math
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
 
+from jdp._privacy.account import Account
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import round_up
+from jdp._types import Params
 
 _ACCOUNTING_SHARE = 0.02  # Of the run's time, which the bar may spend on computing ε.
 
 
-def _spent(plan: Plan, step: int) -> float:
-    return plan.epsilon if step == plan.steps else min(plan._bound(step).epsilon, plan.epsilon)
-
-
+@dataclasses.dataclass(frozen=True, eq=False)
 class Progress:
-    """What the callback of `fit` gets after each step. It stays valid if it is kept."""
+    """What the callback of `fit` gets after each step. It stays valid if it is kept.
 
-    def __init__(self, plan: Plan, step: int, params: Any, on_read: Callable[[int], None]):
-        self._plan, self._step, self._params, self._on_read = plan, step, params, on_read
+    Attributes:
+        step: The number of steps taken, counting from the start of the plan.
+        params: The parameters after that step.
+        epsilon: The ε spent so far. Reading it runs the accountant, which can be slow.
+
+    Example:
+        >>> import numpy as np, optax, jdp
+        >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+        >>> data, loss = np.ones(100), lambda mean, x: (mean - x) ** 2
+        >>> show = lambda progress: print(progress.step, progress.epsilon <= 3)
+        >>> options = {"clip": 1.0, "callback": show, "progress": False}
+        >>> _ = jdp.fit(loss, 0.0, data, optax.sgd(0.1), plan, **options)
+        1 True
+        2 True
+    """
+
+    step: int
+    _params: Params = dataclasses.field(repr=False)
+    _account: Account = dataclasses.field(repr=False)
+    _on_read: Callable[[int], None] = dataclasses.field(repr=False)
 
     @property
-    def step(self) -> int:
-        """The number of steps taken, counting from the start of the plan."""
-        return self._step
-
-    @property
-    def params(self) -> Any:
+    def params(self) -> Params:
         """The parameters after that step."""
-        self._on_read(self._step)
+        self._on_read(self.step)
         return self._params
 
     @property
     def epsilon(self) -> float:
         """The ε spent so far. Reading it runs the accountant, which can cost more than a step."""
-        return _spent(self._plan, self._step)
+        return self._account.epsilon_at(self.step)
 
-    def __repr__(self) -> str:
-        return f"Progress(step={self._step})"
+
+Watcher = Callable[[Progress], object]
 
 
 class Bar:
@@ -49,20 +61,22 @@ class Bar:
     figure on show is then never below the truth.
     """
 
-    def __init__(self, plan: Plan, first: int):
+    def __init__(self, plan: Plan, first: int, callback: Watcher | None):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "IProgress not found")  # It falls back to text.
             from tqdm.auto import tqdm
 
-        self._plan, self._step = plan, first
+        self._plan, self._step, self._callback = plan, first, callback
         self._horizon, self._cost, self._since = first, 0.0, (first, time.perf_counter())
         self._bar = tqdm(total=plan.steps, initial=first, unit="step", dynamic_ncols=True)
 
-    def advance(self) -> None:
-        self._step += 1
+    def __call__(self, progress: Progress) -> None:
+        self._step = progress.step
         if self._step > self._horizon:
             self._look_ahead()
         self._bar.update()
+        if self._callback is not None:
+            self._callback(progress)
 
     def _look_ahead(self) -> None:
         now, (step, then) = time.perf_counter(), self._since
@@ -75,7 +89,7 @@ class Bar:
 
     def _show(self, step: int) -> None:
         self._horizon = step
-        spent, whole = round_up(_spent(self._plan, step)), round_up(self._plan.epsilon)
+        spent, whole = round_up(self._plan._account.epsilon_at(step)), round_up(self._plan.epsilon)
         self._bar.set_postfix_str(f"ε ≤ {spent} of {whole}", refresh=False)
 
     def close(self) -> None:

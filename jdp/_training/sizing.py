@@ -25,9 +25,7 @@ def free_bytes(devices: Sequence[jax.Device]) -> int:
             return _DEVICE_SHARE * stats["bytes_limit"] - stats["bytes_in_use"]
         if device.platform == "cpu":
             return _HOST_SHARE * psutil.virtual_memory().total / len(devices)
-        raise ValueError(
-            f"microbatch_size is 'auto', but {device} does not tell its memory. Give a number."
-        )
+        raise ValueError(f"{device} does not tell its memory, so give microbatch_size a number.")
 
     return int(min(map(of, devices)))
 
@@ -40,9 +38,7 @@ def _needed_bytes(compile_step: Callable[[int], Compiled], size: int) -> float:
             raise
         return math.inf  # An accelerator's compiler refuses a program that cannot fit.
     if memory is None:
-        raise ValueError(
-            "microbatch_size is 'auto', but the compiler tells no sizes. Give a number."
-        )
+        raise ValueError("The compiler tells no sizes here, so give microbatch_size a number.")
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return held + memory.temp_size_in_bytes
 

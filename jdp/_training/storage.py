@@ -15,13 +15,14 @@ import shutil
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from jdp._types import Json
 
 FORMAT = 1
 
 _MANIFEST, _LOCK, _SEEN = "jdp-checkpoint.json", "jdp-lock", "jdp-seen-"
 _STEP = re.compile(r"jdp-step-\d+")
-_EMPTY: dict[str, Any] = {"format": FORMAT, "step": 0, "uncounted": 0, "run": None, "files": {}}
+_EMPTY: Json = {"format": FORMAT, "step": 0, "uncounted": 0, "run": None, "files": {}}
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # `Path` turns the two slashes of a URL into one.
@@ -45,14 +46,19 @@ def _file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _checksum(manifest: dict[str, Any]) -> str:
+def _checksum(manifest: Json) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def lost_so_far(manifest: Json) -> tuple[int, int]:
+    """The steps that a callback saw and a crash then lost, and a bound on the number of crashes."""
+    return manifest["uncounted"], (manifest.get("crashes") or manifest["uncounted"])
 
 
 class Directory:
     """The files of one run. Only process 0 may call anything but `arrays` and `mark_seen`."""
 
-    def __init__(self, path: Any):
+    def __init__(self, path: object):
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise TypeError(f"checkpoint_dir must be a path, but it is {path!r}.")
         if _URL.match(os.fspath(path)):
@@ -63,7 +69,7 @@ class Directory:
         self.path = Path(path).expanduser().resolve()
         self._lock: int | None = None
 
-    def open(self) -> dict[str, Any]:
+    def open(self) -> Json:
         """Takes the directory for this run, and returns its manifest once the files match it."""
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"checkpoint_dir must be a directory, but {self.path} is a file.")
@@ -121,7 +127,7 @@ class Directory:
                 ) from error
             raise
 
-    def commit(self, step: int, run: dict[str, Any], uncounted: int, crashes: int) -> None:
+    def commit(self, step: int, run: Json, uncounted: int, crashes: int) -> None:
         """Makes a written step the valid one, and then removes the others."""
         folder, files = self.arrays(step).parent, {}
         for path in sorted(folder.rglob("*")):
@@ -143,12 +149,12 @@ class Directory:
         finally:
             os.close(descriptor)
 
-    def _count_seen(self, manifest: dict[str, Any]) -> dict[str, Any]:
+    def _count_seen(self, manifest: Json) -> Json:
         """Adds the steps that were seen and then lost to the manifest's count of them."""
         markers = list(self.path.glob(f"{_SEEN}*"))
         seen = max((int.from_bytes(path.read_bytes(), "little") for path in markers), default=0)
         if (lost := seen - manifest["step"]) > 0:
-            crashes = manifest.get("crashes", manifest["uncounted"]) + 1
+            crashes = lost_so_far(manifest)[1] + 1
             manifest = {**manifest, "uncounted": manifest["uncounted"] + lost, "crashes": crashes}
             self._write(manifest)
         for path in markers:
@@ -170,7 +176,7 @@ class Directory:
             "which adds to that of anything released so far (see jdp.accounting.compose)."
         )
 
-    def _write(self, manifest: dict[str, Any]) -> None:
+    def _write(self, manifest: Json) -> None:
         draft = self.path / f"{_MANIFEST}.draft"
         draft.unlink(missing_ok=True)
         with os.fdopen(_open_private(draft), "w") as file:
@@ -180,7 +186,7 @@ class Directory:
         draft.replace(self.path / _MANIFEST)
         _sync(self.path)
 
-    def _read(self) -> dict[str, Any]:
+    def _read(self) -> Json:
         try:
             manifest = json.loads((self.path / _MANIFEST).read_bytes())
         except ValueError:

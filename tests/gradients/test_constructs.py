@@ -14,7 +14,7 @@ from jax.extend.core import primitives
 from jax.flatten_util import ravel_pytree
 
 import jdp
-from jdp._gradients.rules import control, table
+from jdp._gradients.rules import table
 
 D = 16
 SHAPES = {
@@ -675,14 +675,14 @@ NEEDED_BY = {
 def test_every_rule_has_a_case():
     by_name = {"reshard", "pvary"}  # These need a mesh, and are tested with sharding.
     for_speed = {lax.select_and_scatter_add_p}  # See test_pooling.py.
-    assert {*table.RULES, *control.RULES} == {*NEEDED_BY, *by_name, *for_speed}
+    assert {*table.RULES} == {primitive.name for primitive in (*NEEDED_BY, *for_speed)} | by_name
 
 
 @pytest.mark.parametrize("primitive", NEEDED_BY, ids=str)
 def test_a_case_turns_dense_without_its_rule(primitive, monkeypatch):
     *problem, expected = build(NEEDED_BY[primitive])
     assert reference.factored(*problem) == expected
-    monkeypatch.delitem(table.RULES if primitive in table.RULES else control.RULES, primitive)
+    monkeypatch.delitem(table.RULES, primitive.name)
     assert reference.factored(*problem) < expected
 
 

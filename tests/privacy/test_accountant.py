@@ -8,10 +8,15 @@ import numpy as np
 import pytest
 from scipy import integrate, optimize, special
 
-from jdp._privacy import pld, tails
-from jdp._privacy.accountant import Event, advantage, bound, calibrate
+from jdp._privacy.accounting import accountant, pld, tails
+from jdp._privacy.accounting.accountant import advantage, bound
+from jdp._privacy.accounting.events import Gaussian
 
 ROWS = json.loads((pathlib.Path(__file__).parents[1] / "data" / "epsilons.json").read_text())
+
+
+def calibrate(sampling_rate, steps, epsilon, delta):
+    return accountant.calibrate(lambda s: [Gaussian(sampling_rate, s, steps)], epsilon, delta)
 
 
 def one_step_delta(q, sigma, epsilon):
@@ -49,17 +54,17 @@ def assert_tight(exact_delta, epsilon, delta, slack):
 
 @pytest.mark.parametrize("row", ROWS)
 def test_within_the_bounds_of_the_prv_accountant(row):
-    event = Event(row["sampling_rate"], row["noise_multiplier"], row["steps"])
+    event = Gaussian(row["sampling_rate"], row["noise_multiplier"], row["steps"])
     assert row["lower"] <= bound([event], row["delta"]).epsilon <= row["upper"]
 
 
 @pytest.mark.parametrize("q", [1e-6, 0.01, 0.9, 1])
 @pytest.mark.parametrize("sigma", [0.15, 1, 100])
 def test_one_step_against_the_closed_form(q, sigma):
-    epsilon = bound([Event(q, sigma, 1)], 1e-12).epsilon
+    epsilon = bound([Gaussian(q, sigma, 1)], 1e-12).epsilon
     assert_tight(lambda e: one_step_delta(q, sigma, e), epsilon, 1e-12, 2e-3)
     distance = q * math.erf(1 / sigma / math.sqrt(8))
-    assert distance * (1 - 1e-12) <= advantage([Event(q, sigma, 1)]) <= distance * 1.01
+    assert distance * (1 - 1e-12) <= advantage([Gaussian(q, sigma, 1)]) <= distance * 1.01
 
 
 @pytest.mark.parametrize(("q", "sigma"), [(1e-4, 0.5), (0.01, 1), (0.5, 2)])
@@ -72,20 +77,20 @@ def test_two_steps_against_quadrature(q, sigma):
             density * [one_step_delta(q, sigma, epsilon - first) for first in losses], x
         )
 
-    assert_tight(exact, bound([Event(q, sigma, 2)], 1e-12).epsilon, 1e-12, 1e-3)
+    assert_tight(exact, bound([Gaussian(q, sigma, 2)], 1e-12).epsilon, 1e-12, 1e-3)
 
 
 @pytest.mark.parametrize(("q", "sigma"), [(1e-3, 1.5), (1e-5, 3), (0.5, 100), (1e-6, 100)])
 @pytest.mark.parametrize("delta", [1e-7, 1e-12])
 def test_a_million_steps_against_laplace_inversion(q, sigma, delta):
-    epsilon = bound([Event(q, sigma, 10**6)], delta).epsilon
+    epsilon = bound([Gaussian(q, sigma, 10**6)], delta).epsilon
     assert_tight(lambda e: many_steps_delta(q, sigma, 10**6, e), epsilon, delta, 5e-3)
 
 
 @pytest.mark.parametrize(("sigma", "steps"), [(0.5, 10), (30, 1000), (100, 10**6)])
 @pytest.mark.parametrize("delta", [1e-5, 1e-12, 1e-18])
 def test_the_grid_against_the_closed_form_without_sampling(sigma, steps, delta):
-    epsilon = pld.epsilon([Event(1, sigma, steps)], delta)
+    epsilon = pld.epsilon([Gaussian(1, sigma, steps)], delta)
     assert_tight(lambda e: one_step_delta(1, sigma / math.sqrt(steps), e), epsilon, delta, 2e-3)
 
 
@@ -93,12 +98,12 @@ def test_the_grid_against_the_closed_form_without_sampling(sigma, steps, delta):
 def test_adding_an_example_against_the_closed_form(q, sigma, epsilon):
     """Removal gives the larger ε in every other test, which would hide a fault here."""
     exact = math.exp(epsilon) * one_step_delta(q, sigma, -epsilon) - math.expm1(epsilon)
-    curve, _ = pld._curve([Event(q, sigma, 1)], False, exact, tilted=True)
+    curve, _ = pld._curve([Gaussian(q, sigma, 1)], False, exact, tilted=True)
     assert exact <= curve(epsilon) <= 1.01 * exact
 
 
 def test_mixed_events_against_dp_accounting():
-    events = [Event(0.01, 1.0, 500), Event(0.2, 5.0, 40), Event(1, 8.0, 3)]
+    events = [Gaussian(0.01, 1.0, 500), Gaussian(0.2, 5.0, 40), Gaussian(1, 8.0, 3)]
     reference = dp_accounting.pld.PLDAccountant(value_discretization_interval=5e-4)
     for q, sigma, steps in events:
         gaussian = dp_accounting.GaussianDpEvent(sigma)
@@ -108,36 +113,36 @@ def test_mixed_events_against_dp_accounting():
 
 
 def test_a_run_costs_the_same_in_two_parts():
-    assert bound([Event(0.01, 1, 300), Event(0.01, 1, 700)], 1e-5) == bound(
-        [Event(0.01, 1, 1000)], 1e-5
+    assert bound([Gaussian(0.01, 1, 300), Gaussian(0.01, 1, 700)], 1e-5) == bound(
+        [Gaussian(0.01, 1, 1000)], 1e-5
     )
 
 
 def test_the_renyi_bound_stands_in_for_a_larger_one(monkeypatch):
-    tight = pld.epsilon([Event(0.0123, 1.2, 999)], 1e-5)
+    tight = pld.epsilon([Gaussian(0.0123, 1.2, 999)], 1e-5)
     monkeypatch.setattr(pld, "epsilon", lambda *_: math.inf)
-    epsilon, name = bound([Event(0.0123, 1.2, 999)], 1e-5)
+    epsilon, name = bound([Gaussian(0.0123, 1.2, 999)], 1e-5)
     assert name == "RDP"
     assert tight < epsilon < 1.2 * tight
 
 
 def test_no_steps_no_noise_and_extreme_noise():
-    for events in ([], [Event(0.1, 0, 0)]):
+    for events in ([], [Gaussian(0.1, 0, 0)]):
         assert bound(events, 1e-5).epsilon == advantage(events) == 0
     for sigma in (0, 1e-300, 1e-3, 0.01):
-        assert bound([Event(0.1, sigma, 100)], 1e-5).epsilon == math.inf
-        assert advantage([Event(0.1, sigma, 100)]) == 1
-    assert bound([Event(1e-9, 0, 1)], 1e-5).epsilon == math.inf
-    assert 1000 < bound([Event(0.01, 0.05, 100)], 1e-5).epsilon < math.inf
-    assert 0 < bound([Event(0.1, 1e300, 100)], 1e-12).epsilon < 1e-7
+        assert bound([Gaussian(0.1, sigma, 100)], 1e-5).epsilon == math.inf
+        assert advantage([Gaussian(0.1, sigma, 100)]) == 1
+    assert bound([Gaussian(1e-9, 0, 1)], 1e-5).epsilon == math.inf
+    assert 1000 < bound([Gaussian(0.01, 0.05, 100)], 1e-5).epsilon < math.inf
+    assert 0 < bound([Gaussian(0.1, 1e300, 100)], 1e-12).epsilon < 1e-7
 
 
 def test_the_missing_tails_are_charged_to_delta():
     sigma = 0.03
     cost = tails.exposure(sigma)
     assert 1e-18 < cost < 0.1
-    assert bound([Event(1, sigma, 1)], 0.99 * cost).epsilon == math.inf
-    charged = bound([Event(1, sigma, 1)], 2 * cost).epsilon
+    assert bound([Gaussian(1, sigma, 1)], 0.99 * cost).epsilon == math.inf
+    charged = bound([Gaussian(1, sigma, 1)], 2 * cost).epsilon
     assert charged == pytest.approx(dp_accounting.get_epsilon_gaussian(sigma, cost), rel=1e-6)
 
 
@@ -153,12 +158,12 @@ def test_the_missing_tails_are_charged_to_delta():
 )
 def test_calibration_meets_its_target_from_below(q, steps, epsilon, delta):
     sigma = calibrate(sampling_rate=q, steps=steps, epsilon=epsilon, delta=delta)
-    assert 0.99 * epsilon <= bound([Event(q, sigma, steps)], delta).epsilon <= epsilon
+    assert 0.99 * epsilon <= bound([Gaussian(q, sigma, steps)], delta).epsilon <= epsilon
 
 
 def test_calibration_stays_safe_where_the_target_is_out_of_reach():
     sigma = calibrate(sampling_rate=1, steps=10, epsilon=1e300, delta=1e-5)
-    assert 1000 < bound([Event(1, sigma, 10)], 1e-5).epsilon < math.inf
+    assert 1000 < bound([Gaussian(1, sigma, 10)], 1e-5).epsilon < math.inf
 
 
 @pytest.mark.parametrize(
@@ -176,7 +181,7 @@ def test_bad_arguments_are_named(name, value):
     given[name] = value
     if name != "epsilon":
         with pytest.raises(ValueError, match=name):
-            bound([Event(*(given[field] for field in Event._fields))], given["delta"])
+            bound([Gaussian(*(given[field] for field in Gaussian._fields))], given["delta"])
     if name != "noise_multiplier":
         del given["noise_multiplier"]
         with pytest.raises(ValueError, match=name):
@@ -188,8 +193,8 @@ def test_bad_arguments_are_named(name, value):
     ("q", "steps", "delta"), list(itertools.product([1e-6, 1e-3, 1], [1, 10**6], [1e-7, 1e-12]))
 )
 def test_corners_of_the_supported_range(q, steps, delta):
-    found = [bound([Event(q, sigma, steps)], delta).epsilon for sigma in (0.1, 1, 100)]
+    found = [bound([Gaussian(q, sigma, steps)], delta).epsilon for sigma in (0.1, 1, 100)]
     assert math.inf > found[0] > found[1] > found[2] >= 0
     for epsilon in (0.01, 100):
         sigma = calibrate(sampling_rate=q, steps=steps, epsilon=epsilon, delta=delta)
-        assert 0.99 * epsilon <= bound([Event(q, sigma, steps)], delta).epsilon <= epsilon
+        assert 0.99 * epsilon <= bound([Gaussian(q, sigma, steps)], delta).epsilon <= epsilon

@@ -11,7 +11,8 @@ from privacy import toy
 from scipy import linalg
 
 import jdp
-from jdp._privacy import noise, strategy, tails
+from jdp._privacy.accounting import tails
+from jdp._privacy.mechanisms import toeplitz
 
 GRADIENTS = toy.gradients(*toy.first().examples)
 NONE = np.zeros(toy.ROWS, bool)
@@ -163,7 +164,7 @@ def test_views_are_averaged_and_then_clipped():
 
 
 BANDED = toy.plan(bands=4, steps=10, noise_multiplier=2.0)
-COEFFICIENTS = strategy.coefficients(10, 4)
+COEFFICIENTS = toeplitz.coefficients(10, 4)
 STRATEGY = linalg.toeplitz(np.pad(COEFFICIENTS, (0, 6)), np.zeros(10))
 
 
@@ -172,7 +173,7 @@ def test_correlated_noise_matches_numpy_at_any_scale(scale):
     white = np.random.default_rng(0).normal(size=(10, 5)).astype(np.float32)
     history, rows = jnp.zeros((3, 5)), []
     for step, z in enumerate(white):
-        row, history = noise.correlate(
+        row, history = toeplitz.Toeplitz(10, 4).shape(
             z, history, jnp.float32(scale * COEFFICIENTS), jnp.int32(step)
         )
         rows.append(row)

@@ -8,7 +8,10 @@ from privacy import toy
 from scipy import stats
 
 import jdp
-from jdp._privacy import noise, streams, tails
+from jdp._privacy.accounting import tails
+from jdp._privacy.randomness import keys, normal
+from jdp._privacy.randomness.generator import Stream
+from jdp._privacy.randomness.threefry import Threefry
 
 WIDTH = 50_000
 WIDE = {"a": jnp.zeros(WIDTH), "b": jnp.zeros(WIDTH)}
@@ -49,11 +52,11 @@ def test_threefry_gives_the_published_answers(module, counter, key, expected):
     def words(text):
         return module.asarray(np.frombuffer(bytes.fromhex(text), ">u4").astype(np.uint32))
 
-    np.testing.assert_array_equal(streams.threefry(words(key), words(counter)), words(expected))
+    np.testing.assert_array_equal(Threefry().block(words(key), words(counter)), words(expected))
 
 
 def test_stored_states_keep_their_streams():
-    key = streams.key_from(0)
+    key = keys.key_from(0)
     np.testing.assert_array_equal(key, [2066073328, 3276896437, 3230717158, 1667465904])
     values = toy.once(toy.private(sigma=1.0), silence(), WIDE)
     np.testing.assert_allclose(
@@ -65,11 +68,11 @@ def test_stored_states_keep_their_streams():
 
 
 def test_streams_steps_and_nonces_have_their_own_keys():
-    key = streams.key_from(0)
-    uses = [(s, t, n) for s in streams.Stream for t in (0, 1) for n in [(0, 0), (0, 1), (1, 0)]]
-    assert len({tuple(streams.derive(key, *use)) for use in uses}) == len(uses)
+    key = keys.key_from(0)
+    uses = [(s, t, n) for s in Stream for t in (0, 1) for n in [(0, 0), (0, 1), (1, 0)]]
+    assert len({tuple(Threefry().derive(key, *use)) for use in uses}) == len(uses)
     np.testing.assert_array_equal(
-        streams.derive(jnp.asarray(key), *uses[-1]), streams.derive(key, *uses[-1])
+        Threefry().derive(jnp.asarray(key), *uses[-1]), Threefry().derive(key, *uses[-1])
     )
 
 
@@ -89,7 +92,7 @@ def test_leaves_steps_and_neighbours_are_independent():
 
 
 def test_every_entry_has_its_own_counter():
-    low, _ = noise.index_words((3, 4, 5))
+    low, _ = normal.index_words((3, 4, 5))
     np.testing.assert_array_equal(low.ravel(), np.arange(60))
 
 
@@ -110,7 +113,7 @@ def test_each_member_of_an_ensemble_has_its_own_secret():
 
 def test_every_bit_of_a_secret_counts():
     secrets = [0, 1, -1, 255, 2**32, 2**64, 2**200, b"\0", b"\0\0", b"\1"]
-    assert len({tuple(streams.key_from(secret)) for secret in secrets}) == len(secrets)
+    assert len({tuple(keys.key_from(secret)) for secret in secrets}) == len(secrets)
 
 
 @pytest.mark.parametrize("secret", ["hunter2", b"", 1.5, True])
@@ -143,23 +146,23 @@ def test_bits_become_box_muller_values_far_into_the_tails():
     angles[-1] = 2**24 - 1
     words = [[r >> shift & 2**32 - 1 for r in radial] for shift in (72, 40, 8)]
     words.append([a << 8 | r & 255 for a, r in zip(angles.tolist(), radial, strict=True)])
-    got = noise.normal_from_bits(jnp.asarray(np.array(words, np.uint32)), jnp.float32)
+    got = normal.normal_from_bits(jnp.asarray(np.array(words, np.uint32)), jnp.float32)
     radius = np.sqrt([-2 * math.log((r + 0.5) / 2**tails.RADIUS_BITS) for r in radial])
     np.testing.assert_allclose(got, radius * np.sin(np.pi * ((angles + 0.5) / 2**24 - 0.5)), 1e-5)
     assert got[-1] >= tails.REACH > 12
 
 
 def test_the_largest_bits_give_a_finite_value():
-    assert abs(noise.normal_from_bits(jnp.full((4, 1), 2**32 - 1, jnp.uint32), jnp.float32)) < 1e-3
+    assert abs(normal.normal_from_bits(jnp.full((4, 1), 2**32 - 1, jnp.uint32), jnp.float32)) < 1e-3
 
 
 def test_a_small_multiplier_averages_several_draws():
-    key, index = streams.key_from(0), np.arange(WIDTH, dtype=np.uint32)
+    key, index = keys.key_from(0), np.arange(WIDTH, dtype=np.uint32)
     draws = [
-        noise.normal_from_bits(streams.threefry(key, [index, *np.uint32([0, 0, i])]), jnp.float32)
+        normal.normal_from_bits(Threefry().block(key, [index, *np.uint32([0, 0, i])]), jnp.float32)
         for i in range(16)
     ]
-    got, _ = noise.standard_normal(jnp.asarray(key), list(WIDE.values()), 0.1)
+    got, _ = normal.standard_normal(Threefry(), jnp.asarray(key), list(WIDE.values()), 0.1)
     np.testing.assert_allclose(got, np.sum(draws, 0) / 4, atol=1e-5)
 
 
@@ -214,7 +217,7 @@ def test_the_runs_of_a_vmapped_sweep_share_no_noise():
 def test_entries_do_not_pair_up_on_the_grid_of_angles():
     """If two entries were one point's coordinates, their angle would betray the sum under them."""
     params, tx = jnp.zeros(2**14), toy.private(sigma=1.0, secret=None)
-    state = tx.init(params)._replace(key=jnp.asarray(streams.key_from(0)))
+    state = tx.init(params)._replace(key=jnp.asarray(keys.key_from(0)))
     values = toy.flat(tx.update(silence(params), state)[0])
     for gap in 2 ** np.arange(14):
         first, second = values.reshape(-1, 2, gap).swapaxes(0, 1)

@@ -7,15 +7,17 @@ import pytest
 from privacy import toy
 from scipy import stats
 
-from jdp._privacy import sampling, streams
+from jdp._privacy.mechanisms.poisson import Poisson
+from jdp._privacy.randomness import keys
+from jdp._privacy.randomness.threefry import Threefry
 
-KEY = streams.key_from(0)
+KEY = keys.key_from(0)
 
 
 def membership(size, batch, steps, bands=1):
     table = np.zeros((steps, size), bool)
     for step in range(steps):
-        ids = sampling.sample(KEY, step, (0, 0), size, bands * batch / size, bands)
+        ids = Poisson(Threefry(), bands * batch / size, bands).sample(KEY, step, (0, 0), size)
         assert (np.diff(ids) > 0).all()
         table[step, ids] = True
     return table
@@ -44,16 +46,16 @@ def test_with_bands_a_record_keeps_to_one_group():
 
 def test_groups_are_uniform_independent_and_secret():
     ids = np.arange(30_000)
-    groups = sampling.groups(KEY, ids, 3).astype(int)
-    others = [np.roll(groups, 1), sampling.groups(KEY, ids + 2**32, 3)]
-    for other in [*others, sampling.groups(streams.key_from(1), ids, 3)]:
+    groups = Poisson(Threefry(), 1, 3).group_of(KEY, ids).astype(int)
+    others = [np.roll(groups, 1), Poisson(Threefry(), 1, 3).group_of(KEY, ids + 2**32)]
+    for other in [*others, Poisson(Threefry(), 1, 3).group_of(keys.key_from(1), ids)]:
         assert stats.chisquare(np.bincount(3 * groups + other.astype(int))).pvalue > 1e-3
 
 
 @pytest.mark.parametrize("size", [10**9, 10**12])
 def test_a_huge_dataset_costs_only_its_batch(size):
     tracemalloc.start()
-    ids = sampling.sample(KEY, 0, (0, 0), size, 4096 / size, 1)
+    ids = Poisson(Threefry(), 4096 / size, 1).sample(KEY, 0, (0, 0), size)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 2**20
@@ -64,11 +66,13 @@ def test_a_huge_dataset_costs_only_its_batch(size):
 @pytest.mark.parametrize("batch", [256, 300, 2048, 30_000])
 def test_padding_is_small_and_has_few_shapes(batch):
     counts = np.random.default_rng(0).binomial(60_000, batch / 60_000, 20_000)
-    rows = np.array([sampling.padded_size(count, 60_000, batch, 8) for count in counts])
+    rows = np.array(
+        [Poisson(Threefry(), batch / 60_000).rows(count, 60_000, 8) for count in counts]
+    )
     assert (rows >= counts).all() and not (rows % 8).any()
     assert rows.mean() < 1.15 * counts.mean()
     assert len(collections.Counter(rows)) <= 4
-    assert sampling.padded_size(60_000, 60_000, batch, 8) == 60_000
+    assert Poisson(Threefry(), batch / 60_000).rows(60_000, 60_000, 8) == 60_000
 
 
 def test_batches_hold_the_sampled_records_and_then_zeros():
@@ -76,6 +80,6 @@ def test_batches_hold_the_sampled_records_and_then_zeros():
     batches = plan.batches(np.arange(1, toy.SIZE + 1), plan.privatize(1, secret=0).init(toy.PARAMS))
     assert len(batches) == plan.steps
     for step, batch in enumerate(batches):
-        ids = sampling.sample(KEY, step, (0, 0), toy.SIZE, 8 / toy.SIZE, 1)
+        ids = Poisson(Threefry(), 8 / toy.SIZE, 1).sample(KEY, step, (0, 0), toy.SIZE)
         np.testing.assert_array_equal(batch.examples[batch.mask], ids + 1)
         assert not batch.examples[~batch.mask].any()

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jdp._privacy import sources
-from jdp._privacy.sources import as_source, fingerprint
+from jdp._data import sources
+from jdp._data.sources import as_source, fingerprint
 
 X = np.arange(60, dtype=np.float32).reshape(20, 3)
 Y = np.arange(20) % 7

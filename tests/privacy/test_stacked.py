@@ -196,7 +196,7 @@ def test_rules_compare_print_and_pickle_by_their_layers():
 @pytest.mark.parametrize(
     ("clip", "stacked", "params", "message"),
     [
-        (1.0, 1, PARAMS, "stacked must be True or False, but it is 1"),
+        (1.0, 1, PARAMS, "stacked must be True or False, not 1"),
         (1.0, {"layers": True}, PARAMS, "stacked must be a prefix"),
         (1.0, True, {"gain": np.float32(1)}, r"params\['gain'\] is a scalar"),
         ([1.0], True, [PARAMS], r"\['head'\] has 16 layers and .*\['b'\] has 3 layers"),

@@ -2,13 +2,15 @@ import numpy as np
 import pytest
 from scipy import linalg
 
-from jdp._privacy import strategy
-from jdp._privacy.accountant import Event, calibrate
+import jdp
+from jdp._privacy.accounting.events import Gaussian
+from jdp._privacy.mechanisms import toeplitz as strategy
+from jdp._privacy.mechanisms.banded import MOST_BANDS, best_bands
+from jdp._privacy.mechanisms.mechanism import Settings, calibrated, pick
 
 
 def sigma_for(epsilon, **sizes):
-    rate, _, rounds = strategy.event(noise_multiplier=1, **sizes)
-    return calibrate(sampling_rate=rate, steps=rounds, epsilon=epsilon, delta=1e-5)
+    return calibrated(Settings(**sizes), epsilon, 1e-5).noise_multiplier
 
 
 @pytest.mark.parametrize(
@@ -43,12 +45,14 @@ def test_unit_norm_stable_and_locally_best(steps, bands):
 
 
 def test_event():
-    sizes = {"dataset_size": 1000, "batch_size": 10, "noise_multiplier": 2.0}
-    assert strategy.event(**sizes, steps=101, bands=4) == Event(0.04, 2.0, 26)
-    assert strategy.event(**sizes, steps=100, bands=100) == Event(1, 2.0, 1)
-    assert strategy.event(**sizes, steps=0, bands=1) == Event(0.01, 2.0, 0)
+    def events(steps, bands):
+        return pick(Settings(1000, 10, 200, 2.0, bands)).events(steps)
+
+    assert events(101, bands=4) == [Gaussian(0.04, 2.0, 26)]
+    assert events(100, bands=100) == [Gaussian(1, 2.0, 1)]
+    assert events(0, bands=1) == [Gaussian(0.01, 2.0, 0)]
     with pytest.raises(ValueError, match="bands=101"):
-        strategy.event(**sizes, steps=100, bands=101)
+        events(100, bands=101)
 
 
 @pytest.mark.parametrize(
@@ -62,11 +66,11 @@ def test_best_bands_against_trying_every_count(batch_size, steps, epsilon, most)
         * strategy.error(strategy.coefficients(steps, bands), steps)
         for bands in range(1, min(most, 1000 // batch_size, steps) + 1)
     }
-    found = strategy.best_bands(epsilon=epsilon, delta=1e-5, most=most, **sizes)
+    found = best_bands(Settings(**sizes), epsilon, 1e-5, most)
     assert found == min(costs, key=costs.get)
 
 
-@pytest.mark.parametrize("bands", [0, 2.5, strategy.MOST_BANDS + 1])
+@pytest.mark.parametrize("bands", [0, 2.5, MOST_BANDS + 1])
 def test_bad_bands_are_named(bands):
     with pytest.raises(ValueError, match="bands"):
-        strategy.coefficients(100, bands)
+        jdp.Plan(dataset_size=10**4, batch_size=1, steps=9, epsilon=1, delta=1e-6, bands=bands)

@@ -8,15 +8,20 @@ import sys
 
 ROOT = pathlib.Path(__file__).parents[2]
 
-BELOW_TRAINING = {"_privacy", "_gradients", "_factored", "_ops", "_checks"}
+# Each layer may import those in later rows.
+LAYERS = [
+    ["_training"],
+    ["_privacy"],
+    ["_gradients", "_data"],
+    ["_ops"],
+    ["_factored"],
+    ["_checks", "_slips", "_processes", "_trees"],
+    ["_types"],
+]
 MAY_IMPORT = {
-    "_training": BELOW_TRAINING,
-    "_privacy": {"_factored", "_checks"},
-    "_gradients": {"_factored", "_ops", "_checks"},
-    "_factored": {"_ops", "_checks"},
-    "_ops": {"_checks"},
-    "_checks": set(),
-    "_slips": set(),
+    layer: {lower for later in LAYERS[i + 1 :] for lower in later}
+    for i, row in enumerate(LAYERS)
+    for layer in row
 }
 
 IMPORT = """
@@ -54,7 +59,7 @@ def test_imports_point_down():
         layer = path.relative_to(ROOT / "jdp").parts[0].removesuffix(".py")
         if layer.startswith("_") and layer != "__init__":
             used = {f"{name}.".split(".")[1] for name in imports(path) if re.match(r"jdp\b", name)}
-            assert used <= MAY_IMPORT[layer] | {layer, "_slips"}, path
+            assert used <= MAY_IMPORT[layer] | {layer}, path
 
 
 def test_every_test_that_the_docs_name_exists():
@@ -66,3 +71,15 @@ def test_every_test_that_the_docs_name_exists():
     assert named
     for path, name in named:
         assert f"def {name}(" in (ROOT / path).read_text(encoding="utf-8"), f"{path}::{name}"
+
+
+def test_the_trusted_code_that_the_docs_list_exists():
+    text = (ROOT / "docs/privacy.md").read_text(encoding="utf-8")
+    section = text.split("## The trusted code")[1].split("\n## ")[0]
+    paths = re.findall(r"`(_\w+/[\w/*{},.]*)`", section)
+    assert paths
+    for path in paths:
+        stem, names, end = re.fullmatch(r"([^{]*)\{?([^}]*)\}?(.*)", path).groups()
+        assert all((ROOT / "jdp" / f"{stem}{name}{end}").exists() for name in names.split(",")), (
+            path
+        )

@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from jdp._privacy.sources import as_source, fingerprint
-from jdp._privacy.users import by_user
+from jdp._data.sources import as_source, fingerprint
+from jdp._data.users import by_user
 
 IDS = np.random.default_rng(0).integers(0, 30, 100) * 2**40
 X = np.arange(200.0).reshape(100, 2)

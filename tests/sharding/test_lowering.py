@@ -14,7 +14,7 @@ from sharding import layouts
 from sharding.layouts import KINDS, MODELS, cases
 
 import jdp
-from jdp._privacy import noise
+from jdp._privacy.randomness import normal
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_entries_of_a_huge_leaf_have_counters_of_their_own(shape):
 
     def counters():
         # The compiler fuses each slice with the iotas, so the leaf is never built.
-        words = noise.index_words(shape)
+        words = normal.index_words(shape)
         return [[word[0, *map(int, at)] for word in words] for at in zip(*indices, strict=True)]
 
     program = jax.jit(counters).lower().compile()

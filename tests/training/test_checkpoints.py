@@ -19,6 +19,7 @@ from jax.sharding import PartitionSpec as P
 from tiny_run import Stop, X, Y, make_optimizer, make_params, make_plan, stop_at
 
 import jdp
+from jdp._privacy.clipping import as_rule
 from jdp._training import arrays, identity, interrupts, storage
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "checkpoint-format-1"
@@ -164,8 +165,10 @@ def test_a_different_run_is_refused_by_name(stopped, changes, message):
 
 
 def describe(optimizer, steps=12, data=(X, Y)):
-    source = jdp._privacy.sources.as_source(data)
-    run = identity.describe(make_plan(steps=steps), 1.0, optimizer, make_params(), (), source)
+    source = jdp._data.sources.as_source(data)
+    run = identity.describe(
+        make_plan(steps=steps)._account, as_rule(1.0), optimizer, make_params(), (), source
+    )
     return json.loads(json.dumps(run, allow_nan=False))
 
 

@@ -14,7 +14,8 @@ from jax.sharding import PartitionSpec as P
 from tiny_run import X, Y, make_optimizer, make_params, make_plan
 
 import jdp
-from jdp._training import constants, step
+from jdp._gradients import constants
+from jdp._training import step
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
-"""Rules that map terms to terms, by family of primitive.
+"""Rules that map terms to terms, by family of primitive. Importing a family registers it.
 
-A rule takes an equation's parameters, its inputs, its outputs as JAX computed them, and the
-settings. It returns the outputs with their terms, or raises `Declined`.
+A rule takes an `Op`, and returns its outputs with their terms, or raises `Declined`.
 """
+
+from jdp._gradients.rules import control, convolution, lookups, pooling, products  # noqa: F401

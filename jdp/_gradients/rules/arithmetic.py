@@ -1,66 +1,74 @@
 """Rules for sums, scalings, masks and casts."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import primitives
 
 from jdp._factored.blocks import widen, working_dtype
 from jdp._gradients import cost
-from jdp._gradients.lazy import Declined, Factor, Label, Settings, Term, Value, axis_of, factor
-from jdp._gradients.rules.shapes import Params, terms_of
+from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, axis_of, factor
+from jdp._gradients.rules.shapes import terms_of
+from jdp._gradients.rules.table import Op, rule
 
 
-def identity(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
+@rule(lax.copy_p, lax.device_put_p, lax.sharding_constraint_p, "name", "reshard", "pvary")
+def identity(op: Op) -> list[Value]:
     """Copies and annotations."""
-    return [y._replace(terms=terms_of(x)) for x, y in zip(xs, ys, strict=True)]
+    return [y._replace(terms=terms_of(x)) for x, y in zip(op.xs, op.ys, strict=True)]
 
 
-def cast(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
+@rule(lax.convert_element_type_p)
+def cast(op: Op) -> list[Value]:
     """Factors keep their own dtype, which skips the rounding of a gradient to 16 bits or more."""
-    dtype, terms = ys[0].array.dtype, terms_of(xs[0])
+    dtype, terms = op.y.array.dtype, terms_of(op.xs[0])
     if terms and jnp.finfo(dtype).bits < 16:
         raise Declined(f"its gradient is rounded to {dtype}, entry by entry")
-    rounds = jnp.finfo(dtype).nmant < jnp.finfo(jnp.result_type(xs[0].array)).nmant
+    rounds = jnp.finfo(dtype).nmant < jnp.finfo(jnp.result_type(op.xs[0].array)).nmant
     if rounds and any(term.activation for term in terms):
         raise Declined
-    return identity(params, xs, ys, settings)
+    return identity(op)
 
 
-def add(_: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
+@rule(lax.add_p, primitives.add_jaxvals_p)
+def add(op: Op) -> list[Value]:
+    return _sum(op, op.xs)
+
+
+def _sum(op: Op, xs: list[Value]) -> list[Value]:
     if all(x.terms is None for x in xs):
         raise Declined
     xs = [x for x in xs if x.terms != ()]
-    if any(jnp.shape(x.array) != ys[0].array.shape for x in xs):
+    if any(jnp.shape(x.array) != op.y.array.shape for x in xs):
         raise Declined
     if len(xs) == 1 and xs[0].terms is None:
         raise Declined
     terms = tuple(term for x in xs for term in x.as_terms())
     # One whole array may be a loop's accumulator. With two, the sum is dense for good.
-    whole = [t for t in terms if t.is_plain and not t.common and t.shape == ys[0].array.shape]
-    if len(whole) > 1 and not settings.grouping:
+    whole = [t for t in terms if t.is_plain and not t.common and t.shape == op.y.array.shape]
+    if len(whole) > 1 and not op.settings.grouping:
         raise Declined("several of its uses give dense gradients")
-    return [ys[0]._replace(terms=terms)]
+    return op.giving(terms)
 
 
-def _change(term: Term, place: int, new: Factor) -> Term:
-    return term.replace(factors=(*term.factors[:place], new, *term.factors[place + 1 :]))
+def _negated(term: Term) -> Term:
+    place = term.spanning()[0]
+    return term.with_factor(place, term.factors[place]._replace(array=-term.factors[place].array))
 
 
-def negate(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
-    def negated(term: Term) -> Term:
-        place = term.spanning()[0]
-        return _change(term, place, term.factors[place]._replace(array=-term.factors[place].array))
-
-    return [ys[0]._replace(terms=tuple(map(negated, terms_of(xs[0]))))]
+@rule(lax.neg_p)
+def negate(op: Op) -> list[Value]:
+    return op.giving(tuple(map(_negated, terms_of(op.xs[0]))))
 
 
-def subtract(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
-    if not any(x.terms for x in xs):
+@rule(lax.sub_p)
+def subtract(op: Op) -> list[Value]:
+    left, right = op.xs
+    if not (left.terms or right.terms):
         raise Declined
-    right = xs[1]._replace(terms=xs[1].as_terms())
-    return add(params, [xs[0], *negate(params, [right], [right], settings)], ys, settings)
+    return _sum(op, [left, right._replace(terms=tuple(map(_negated, right.as_terms())))])
 
 
 def _at_rows(scale: Factor, term: Term) -> Factor:
@@ -77,7 +85,12 @@ def _at_rows(scale: Factor, term: Term) -> Factor:
 
 
 def _scale(
-    x: Value, by: Value, y: Value, operation: Callable[[Any, Any], Any], *, is_mask: bool = False
+    x: Value,
+    by: Value,
+    y: Value,
+    operation: Callable[[jax.Array, jax.Array], jax.Array],
+    *,
+    is_mask: bool = False,
 ) -> list[Value]:
     """Scales by an array that varies only along the axes of one factor, or those looked up.
 
@@ -102,7 +115,7 @@ def _scale(
             dtype = working_dtype(old.array.dtype, array.dtype)
             new = operation(old.array.astype(dtype), array.astype(dtype))
             new = new.astype(old.array.dtype) if is_mask else term.stored(new)
-            term = _change(term, place, old._replace(array=new))
+            term = term.with_factor(place, old._replace(array=new))
         return term.replace(common=term.common and by.common)
 
     return [y._replace(terms=tuple(map(scaled, terms_of(x))))]
@@ -115,13 +128,14 @@ def mask(x: Value, kept: Value, y: Value) -> list[Value]:
     return _scale(x, kept, y, lambda array, flags: jnp.where(flags > 0, array, 0), is_mask=True)
 
 
-def select(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
-    which, *cases = xs
+@rule(lax.select_n_p)
+def select(op: Op) -> list[Value]:
+    which, *cases = op.xs
     others = [k for k, case in enumerate(cases) if case.terms != ()]
     if len(others) != 1 or not cases[others[0]].terms:
         raise Declined
     kept = which._replace(array=jnp.asarray(which.array, jnp.int32) == others[0])
-    return mask(cases[others[0]], kept, ys[0])
+    return mask(cases[others[0]], kept, op.y)
 
 
 def _outer(xs: list[Value], y: Value) -> list[Value]:
@@ -139,27 +153,30 @@ def _outer(xs: list[Value], y: Value) -> list[Value]:
     return [y._replace(terms=(term.replace(activation=any(x.common for x in xs)),))]
 
 
-def multiply(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
-    if all(jnp.size(x.array) < jnp.size(ys[0].array) for x in xs):
-        return _outer(xs, ys[0])
-    x, by = sorted(xs, key=lambda v: (not v.terms, -jnp.size(v.array)))
+@rule(lax.mul_p)
+def multiply(op: Op) -> list[Value]:
+    if all(jnp.size(x.array) < jnp.size(op.y.array) for x in op.xs):
+        return _outer(op.xs, op.y)
+    x, by = sorted(op.xs, key=lambda v: (not v.terms, -jnp.size(v.array)))
     if not x.terms:  # Zeros times a NaN are not zeros.
         raise Declined
-    return _scale(x, by, ys[0], jnp.multiply)
+    return _scale(x, by, op.y, jnp.multiply)
 
 
-def divide(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
-    if not xs[0].terms:
+@rule(lax.div_p)
+def divide(op: Op) -> list[Value]:
+    if not op.xs[0].terms:
         raise Declined
-    return _scale(xs[0], xs[1], ys[0], jnp.divide)
+    return _scale(op.xs[0], op.xs[1], op.y, jnp.divide)
 
 
-def reduce_sum(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
-    left = [axis for axis in range(jnp.ndim(xs[0].array)) if axis not in params["axes"]]
+@rule(lax.reduce_sum_p)
+def reduce_sum(op: Op) -> list[Value]:
+    left = [axis for axis in range(jnp.ndim(op.xs[0].array)) if axis not in op.params["axes"]]
 
     def reduced(term: Term) -> Term:
         # A label that factors share becomes a position. One factor's own is summed there.
-        for label in [label for axis in params["axes"] for label in term.axes[axis]]:
+        for label in [label for axis in op.params["axes"] for label in term.axes[axis]]:
             if term.is_hot(label):
                 raise Declined
             if term.owner(label) is not None:
@@ -167,4 +184,4 @@ def reduce_sum(params: Params, xs: list[Value], ys: list[Value], _: Settings) ->
         axes, start = tuple(term.axes[i] for i in left), tuple(term.start[i] for i in left)
         return term.replace(axes=axes, start=start)
 
-    return [ys[0]._replace(terms=tuple(map(reduced, terms_of(xs[0]))))]
+    return op.giving(tuple(map(reduced, terms_of(op.xs[0]))))

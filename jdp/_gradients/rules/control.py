@@ -1,45 +1,43 @@
 """Rules for primitives that hold a program of their own: `jit`, `remat`, `scan` and the like.
 
-These get the interpreter as an argument, and evaluate the equation themselves.
+These run the interpreter on that program, and never decline.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+import dataclasses
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 from jax.extend.core import primitives
 
 from jdp._factored.blocks import widen
 from jdp._gradients import compat, isolation, pack
-from jdp._gradients.lazy import Factor, Label, Settings, Term, Terms, Value, axis_of, extent
+from jdp._gradients.lazy import Factor, Label, Term, Terms, Value, axis_of, extent
+from jdp._gradients.rules.table import Op, rule
+from jdp._types import Array, PyTree
 
-Interpret = Callable[[Any, Sequence[Value], Settings], list[Value]]
+Arrays = list[Array]
 
 # Up to this many positions a step, a dense accumulator's time goes into reading and writing it.
 _THIN = 8
 
 
-def program_of(eqn: core.JaxprEqn) -> core.Jaxpr | core.ClosedJaxpr:
-    (jaxpr,) = (eqn.params[name] for name in ("jaxpr", "call_jaxpr") if name in eqn.params)
-    return jaxpr
+@rule(primitives.jit_p, primitives.closed_call_p)
+def call(op: Op) -> list[Value]:
+    return op.run(compat.program_of(op.eqn), op.xs, op.settings)
 
 
-def call(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
-    return run(program_of(eqn), xs, settings)
-
-
-def custom(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
+@rule(primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
+def custom(op: Op) -> list[Value]:
     """A function with its own derivative, which a backward rule may call for its products."""
-    if isolation.hides_a_leak(eqn):
-        return call(eqn, xs, settings, run)
-    arrays = compat.bind(eqn, [x.array for x in xs])
-    if eqn.effects:
+    if isolation.hides_a_leak(op.eqn):
+        return call(op)
+    arrays = compat.bind(op.eqn, [x.array for x in op.xs])
+    if op.eqn.effects:
         return list(map(Value, arrays))
-    ys = call(eqn, xs, settings, run)
-    common = all(x.common for x in xs)
+    ys = call(op)
+    common = all(x.common for x in op.xs)
     return [y._replace(array=array, common=common) for array, y in zip(arrays, ys, strict=True)]
 
 
@@ -48,19 +46,20 @@ def _is_whole(x: Value) -> bool:
     return x.terms is None or any(term.is_plain and not term.common for term in x.terms)
 
 
-def remat(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
+@rule(primitives.remat_p)
+def remat(op: Op) -> list[Value]:
     # Without the barrier, the compiler would reuse the forward pass that was meant to be freed.
-    wanted = eqn.params["prevent_cse"]
+    xs, wanted = op.xs, op.params["prevent_cse"]
     wanted = wanted if isinstance(wanted, tuple) else (wanted,) * len(xs)
-    if eqn.params["differentiated"]:
+    if op.params["differentiated"]:
         held = [
             i
-            for i, var in enumerate(eqn.invars)
+            for i, var in enumerate(op.eqn.invars)
             if wanted[i] and _is_whole(xs[i]) and isinstance(var.aval, jax.core.ShapedArray)
         ]
         arrays = dict(zip(held, lax.optimization_barrier([xs[i].array for i in held]), strict=True))
         xs = [x._replace(array=arrays.get(i, x.array)) for i, x in enumerate(xs)]
-    return call(eqn, xs, settings, run)
+    return call(dataclasses.replace(op, xs=xs))
 
 
 def _added_to(before: Value, after: Value) -> Terms | None:
@@ -85,7 +84,7 @@ class _Result(NamedTuple):
 
 def _by_id(terms: Terms | None, sources: dict[object, object]) -> Terms | None:
     def hollow(term: Term) -> Term:
-        factors = tuple(f._replace(array=cast(Any, id(f.array))) for f in term.factors)
+        factors = tuple(f._replace(array=cast(Array, id(f.array))) for f in term.factors)
         return term.replace(factors=factors, source=sources.setdefault(term.source, object()))
 
     return None if terms is None else tuple(map(hollow, terms))
@@ -94,31 +93,29 @@ def _by_id(terms: Terms | None, sources: dict[object, object]) -> Terms | None:
 class _Loop(NamedTuple):
     """A scan, less its carry and the arrays that it runs over."""
 
-    params: dict[str, Any]
+    op: Op
     constants: list[Value]
-    settings: Settings
-    run: Interpret
 
     def merges(self, place: int, added: Terms) -> bool:
         """Whether a carry is better computed after the loop, by one product over all steps."""
         thin = sum(extent(term.positions) for term in added) <= _THIN
         return (
-            (thin or self.settings.grouping)
+            (thin or self.op.settings.grouping)
             and all(term.is_outer for term in added)
-            and compat.feeds_only_itself(self.params["jaxpr"], place, len(self.constants))
+            and compat.feeds_only_itself(self.op.params["jaxpr"], place, len(self.constants))
         )
 
     def __call__(self, initial: list[Value], xs: list[Value], length: int) -> list[Value]:
         """Scans, with each factor of a carry's increments or of an output as a further output."""
-        seen: dict[str, Any] = {}
-        layers = self.settings.layers
+        seen: dict[str, PyTree] = {}
+        layers = self.op.settings.layers
 
-        def body(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any], Any]:
+        def body(carry: Arrays, slices: Arrays) -> tuple[Arrays, Arrays, PyTree]:
             carried = [Value(array) for array in carry]
             sliced = [Value(array, common=x.common) for array, x in zip(slices, xs, strict=True)]
-            ys = self.run(self.params["jaxpr"], [*self.constants, *carried, *sliced], self.settings)
+            ys = call(dataclasses.replace(self.op, xs=[*self.constants, *carried, *sliced]))
             terms = [_added_to(*pair) for pair in zip(carried, ys, strict=False)]
-            terms += [None if self.settings.grouping else y.terms for y in ys[len(carry) :]]
+            terms += [None if self.op.settings.grouping else y.terms for y in ys[len(carry) :]]
             ready = {id(array): x.array for array, x in zip(slices, xs, strict=True)}
             arrays = {id(f.array): f.array for ts in terms for t in ts or () for f in t.factors}
             fresh = {key: array for key, array in arrays.items() if key not in ready}
@@ -127,16 +124,14 @@ class _Loop(NamedTuple):
                 if y.terms and added is None:
                     whys[i] = "a loop does more to its gradient than add products to it"
             sources: dict[object, object] = {}
-            results = [
-                _Result(_by_id(ts, sources), y.common, why)
-                for y, ts, why in zip(ys, terms, whys, strict=True)
-            ]
+            hollow = [_by_id(each, sources) for each in terms]
+            results = list(map(_Result, hollow, [y.common for y in ys], whys))
             seen.update(results=results, ready=ready, fresh=list(fresh))
             narrow = [y.narrow for y in ys[len(carry) :]]
-            sums = layers.finish(self.settings.path, ys) if layers else {}
+            sums = layers.finish(self.op.settings.path, ys) if layers else {}
             return list(fresh.values()), [y.array for y in ys], (narrow, sums)
 
-        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], Any]:
+        def step(carry: Arrays, slices: Arrays) -> tuple[Arrays, PyTree]:
             program = compat.trace(body, carry, slices)
             factors, results, extras = program(carry, slices)
             seen["firsts"] = compat.first_equals(program)[: len(factors)]
@@ -147,8 +142,8 @@ class _Loop(NamedTuple):
             [value.array for value in initial],
             [x.array for x in xs],
             length=length,
-            reverse=self.params["reverse"],
-            unroll=self.params["unroll"],
+            reverse=self.op.params["reverse"],
+            unroll=self.op.params["unroll"],
         )
         if layers:
             layers.keep(sums)
@@ -157,7 +152,7 @@ class _Loop(NamedTuple):
         whole = seen["ready"] | dict(zip(seen["fresh"], stacked, strict=True))
         steps = Label(length)
 
-        fixed: dict[Any, Any] = {id(constant.array): constant.array for constant in self.constants}
+        fixed: dict[object, Array] = {id(x.array): x.array for x in self.constants}
 
         def stack(term: Term) -> Term:
             factors = (Factor(whole[f.array], (steps, *f.labels), f.hot) for f in term.factors)
@@ -172,15 +167,15 @@ class _Loop(NamedTuple):
             factors = (f._replace(array=arrays[f.array]) for f in term.factors)
             return term.replace(factors=tuple(factors))
 
-        def final(place: int, array: Any, y: _Result) -> Value:
+        def final(place: int, array: Array, y: _Result) -> Value:
             if y.terms is None:
                 return Value(array, why=y.why)
             terms = initial[place].as_terms() + tuple(map(add_up, y.terms))
             if y.terms and self.merges(place, y.terms):
                 return Value(pack.evaluate(terms, array), terms)
-            return Value(array, None if self.settings.grouping else terms)
+            return Value(array, None if self.op.settings.grouping else terms)
 
-        def output(array: Any, y: _Result, narrow: jax.Array | None) -> Value:
+        def output(array: Array, y: _Result, narrow: Array | None) -> Value:
             terms = y.terms and tuple(
                 stack(t).replace(axes=(axis_of(steps), *t.axes), start=(0, *t.start))
                 for t in y.terms
@@ -188,18 +183,16 @@ class _Loop(NamedTuple):
             return Value(array, terms, y.common, y.why, narrow, looped=length > 1)
 
         results = seen["results"]
-        return [
-            *map(final, range(len(carry)), carry, results),
-            *map(output, outputs, results[len(carry) :], narrow),
-        ]
+        finals = map(final, range(len(carry)), carry, results)
+        return [*finals, *map(output, outputs, results[len(carry) :], narrow)]
 
 
 def _in_groups(loop: _Loop, initial: list[Value], xs: list[Value], size: int) -> list[Value]:
     """Scans `size` steps at a time, adding up the products after each group."""
-    length, reverse = loop.params["length"], loop.params["reverse"]
+    length, reverse = loop.op.params["length"], loop.op.params["reverse"]
     groups, rest = divmod(length, size)
 
-    def advance(carry: list[Any], part: list[Any], steps: int = size) -> tuple[Any, Any]:
+    def advance(carry: Arrays, part: Arrays, steps: int = size) -> tuple[Arrays, Arrays]:
         results = [y.array for y in loop(list(map(Value, carry)), list(map(Value, part)), steps)]
         return results[: len(carry)], results[len(carry) :]
 
@@ -216,31 +209,22 @@ def _in_groups(loop: _Loop, initial: list[Value], xs: list[Value], size: int) ->
     return [Value(array) for array in (*carry, *outputs)]
 
 
-def scan(eqn: core.JaxprEqn, xs: list[Value], settings: Settings, run: Interpret) -> list[Value]:
-    length, size = eqn.params["length"], settings.group_size
-    common = all(x.common for x in xs) and not settings.grouping
-    constants, carried = compat.scan_counts(eqn.params)
-    initial, sliced = xs[constants : constants + carried], xs[constants + carried :]
-    if length == 0 or common or (eqn.effects and size):
-        arrays = compat.bind(eqn, [x.array for x in xs])
-        results = [Value(array, common=common and not eqn.effects) for array in arrays]
+@rule(primitives.scan_p)
+def scan(op: Op) -> list[Value]:
+    length, size = op.params["length"], op.settings.group_size
+    common = all(x.common for x in op.xs) and not op.settings.grouping
+    constants, carried = compat.scan_counts(op.params)
+    initial, sliced = op.xs[constants : constants + carried], op.xs[constants + carried :]
+    if length == 0 or common or (op.eqn.effects and size):
+        arrays = compat.bind(op.eqn, [x.array for x in op.xs])
+        results = [Value(array, common=common and not op.eqn.effects) for array in arrays]
         return results if length else initial + results[carried:]
     # Terms from outside would be stacked once for each step.
-    outside = [x._replace(terms=None) if x.terms else x for x in xs[:constants]]
-    loop = _Loop(eqn.params, outside, settings, run)
+    outside = [x._replace(terms=None) if x.terms else x for x in op.xs[:constants]]
+    loop = _Loop(op, outside)
     results = loop(initial, sliced, length)
     if size is None or not any(result.terms for result in results):
         return results
     if length > size:
         return _in_groups(loop, initial, sliced, size)
     return [Value(result.array) for result in results]
-
-
-RULES = {
-    primitives.jit_p: call,
-    primitives.closed_call_p: call,
-    primitives.custom_jvp_call_p: custom,
-    primitives.custom_vjp_call_p: custom,
-    primitives.remat_p: remat,
-    primitives.scan_p: scan,
-}

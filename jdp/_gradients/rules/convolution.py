@@ -6,45 +6,45 @@ gradient and the input's patches, summed over the output's positions.
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jdp._factored.patches import Geometry
 from jdp._gradients import cost, pack
 from jdp._gradients.images import Image
-from jdp._gradients.lazy import Declined, Label, Settings, Term, Value, axis_of, extent, factor
-from jdp._gradients.rules.shapes import Params
+from jdp._gradients.lazy import Declined, Label, Term, Value, axis_of, extent, factor
+from jdp._gradients.rules.table import Op, rule
 
 # The dense gradient is faster from patches too, while they are at most this many times the size
 # of the convolution's operands and result.
 _PATCH_GROWTH = 16
 
 
-def _geometry(params: Params, image: jax.Array, window: list[Label], out: list[Label]) -> Geometry:
-    edges = zip(params["padding"], params["lhs_dilation"], strict=True)
+def _geometry(op: Op, image: jax.Array, window: list[Label], out: list[Label]) -> Geometry:
+    edges = zip(op.params["padding"], op.params["lhs_dilation"], strict=True)
     return Geometry(
         shape=image.shape,
         padding=tuple((int(low), int(high), int(gap) - 1) for (low, high), gap in edges),
         positions=tuple(label.size for label in window),
-        position_steps=tuple(map(int, params["rhs_dilation"])),
+        position_steps=tuple(map(int, op.params["rhs_dilation"])),
         taps=tuple(label.size for label in out),
-        tap_steps=tuple(map(int, params["window_strides"])),
+        tap_steps=tuple(map(int, op.params["window_strides"])),
     )
 
 
-def convolution(
-    params: Params, xs: list[Value], ys: list[Value], settings: Settings
-) -> list[Value]:
-    (lhs, rhs), (y,) = (x.array for x in xs), ys
-    lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+@rule(lax.conv_general_dilated_p)
+def convolution(op: Op) -> list[Value]:
+    (lhs, rhs), (y,) = (x.array for x in op.xs), op.ys
+    lhs_spec, rhs_spec, out_spec = op.params["dimension_numbers"]
     window = [Label(rhs.shape[axis]) for axis in rhs_spec[2:]]
     out = [Label(y.array.shape[axis]) for axis in out_spec[2:]]
     # In the forward pass, and in an input's gradient, the right operand is the kernel.
-    is_kernel = xs[1].common and (extent(window) <= extent(out) or lhs.shape[lhs_spec[0]] == 1)
-    if settings.grouping or y.common or is_kernel or not lhs.size or not rhs.size:
+    is_kernel = op.xs[1].common and (extent(window) <= extent(out) or lhs.shape[lhs_spec[0]] == 1)
+    if op.settings.grouping or y.common or is_kernel or not lhs.size or not rhs.size:
         raise Declined
     if not jnp.issubdtype(lhs.dtype, jnp.floating):
         raise Declined
 
-    feature_groups, batch_groups = params["feature_group_count"], params["batch_group_count"]
+    feature_groups, batch_groups = op.params["feature_group_count"], op.params["batch_group_count"]
     group = Label(feature_groups * batch_groups)
     summed, rows = Label(rhs.shape[rhs_spec[1]]), Label(y.array.shape[out_spec[0]])
     columns = Label(rhs.shape[rhs_spec[0]] // group.size)
@@ -63,7 +63,7 @@ def convolution(
         left = [summed, *window, *out, group, rows]
     right = [summed, *window, group, columns]
     image = factor(lhs, ()).array.transpose(*lhs_spec[1:], lhs_spec[0])
-    geometry = _geometry(params, image, window, out)
+    geometry = _geometry(op, image, window, out)
     cotangent = factor(rhs, ()).array.transpose(*rhs_spec[1:], rhs_spec[0])
     factors = tuple(
         factor(array.reshape([label.size for label in labels]), labels)
@@ -71,7 +71,8 @@ def convolution(
     )
     in_order = [axis_of(rows), axis_of(group, columns), *map(axis_of, out)]
     axes = tuple(in_order[out_spec.index(axis)] for axis in range(len(out_spec)))
-    term = Term(factors, axes, (0,) * len(axes), precision=params["precision"], operands=lhs.dtype)
+    precision = op.params["precision"]
+    term = Term(factors, axes, (0,) * len(axes), precision=precision, operands=lhs.dtype)
     if group.size == 1:
         term = term.replace(source=Image(image, geometry, factors[0], (*out, rows)))
     array = pack.evaluate([term], y.array) if modest else y.array

@@ -1,18 +1,19 @@
 """Rules for the gradients of look-ups: values added into rows that indices choose."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jdp._gradients import windows
-from jdp._gradients.lazy import Declined, Label, Settings, Term, Terms, Value, axis_of, factor
+from jdp._gradients.lazy import Declined, Label, Term, Terms, Value, axis_of, factor
 from jdp._gradients.rules import arithmetic
-from jdp._gradients.rules.shapes import Params, terms_of
+from jdp._gradients.rules.shapes import terms_of
+from jdp._gradients.rules.table import Op, rule
 
 
-def _clamp(index: Any, last: int) -> tuple[Any, Any]:
+def _clamp(index: jax.Array, last: int) -> tuple[jax.Array, jax.Array]:
     """An index clamped to [0, last] as int32, and whether it lay there already."""
     if last >= 2**31:
         raise Declined("it has too many rows for 32-bit indices")
@@ -41,9 +42,10 @@ def _source(updates: Value, placed: Sequence[int]) -> Terms:
     return (updates.plain(),)
 
 
-def dynamic_update_slice(_: Params, xs: list[Value], ys: list[Value], __: Settings) -> list[Value]:
-    operand, updates, *starts = xs
-    shape = ys[0].array.shape
+@rule(lax.dynamic_update_slice_p)
+def dynamic_update_slice(op: Op) -> list[Value]:
+    operand, updates, *starts = op.xs
+    shape = op.y.array.shape
     if operand.terms != () or jnp.size(updates.array) == 0:
         raise Declined
     partial = [axis for axis, size in enumerate(shape) if updates.array.shape[axis] < size]
@@ -51,15 +53,16 @@ def dynamic_update_slice(_: Params, xs: list[Value], ys: list[Value], __: Settin
     for axis in partial:
         start, _valid = _clamp(starts[axis].array, shape[axis] - updates.array.shape[axis])
         terms = tuple(windows.as_rows(term, axis, shape[axis], start) for term in terms)
-    return [ys[0]._replace(terms=terms)]
+    return op.giving(terms)
 
 
-def scatter(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
+@rule(lax.scatter_p)
+def scatter(op: Op) -> list[Value]:
     """Rows set to zero, which is the gradient of `table.at[0].set(0)`."""
-    operand, indices, updates = xs
-    numbers = params["dimension_numbers"]
+    operand, indices, updates = op.xs
+    numbers = op.params["dimension_numbers"]
     by_row = set(numbers.scatter_dims_to_operand_dims) == set(numbers.inserted_window_dims)
-    sets_zeros = updates.terms == () and params["update_jaxpr"] is None  # Not `.at[].apply`.
+    sets_zeros = updates.terms == () and op.params["update_jaxpr"] is None  # Not `.at[].apply`.
     if not (operand.terms and sets_zeros and by_row) or numbers.operand_batching_dims:
         raise Declined
     shape, window = list(operand.array.shape), list(updates.array.shape)
@@ -67,20 +70,19 @@ def scatter(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> li
     for axis, source in zip(whole, numbers.update_window_dims, strict=True):
         if window[source] == shape[axis]:
             shape[axis] = window[source] = 1
-    rows = factor(indices.array, ()).array
-    kept = lax.scatter(
-        jnp.ones(shape, bool), rows, jnp.zeros(window, bool), numbers, mode=params["mode"]
-    )
-    return arithmetic.mask(operand, Value(kept, common=indices.common), ys[0])
+    rows, mode = factor(indices.array, ()).array, op.params["mode"]
+    kept = lax.scatter(jnp.ones(shape, bool), rows, jnp.zeros(window, bool), numbers, mode=mode)
+    return arithmetic.mask(operand, Value(kept, common=indices.common), op.y)
 
 
-def scatter_add(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
-    operand, indices, updates = xs
-    before, shape, numbers = terms_of(operand), ys[0].array.shape, params["dimension_numbers"]
+@rule(lax.scatter_add_p)
+def scatter_add(op: Op) -> list[Value]:
+    operand, indices, updates = op.xs
+    before, shape, numbers = terms_of(operand), op.y.array.shape, op.params["dimension_numbers"]
     if jnp.size(updates.array) == 0:
-        return [ys[0]._replace(terms=before)]
+        return op.giving(before)
     mode = lax.GatherScatterMode
-    if params["mode"] not in (mode.CLIP, mode.FILL_OR_DROP, mode.PROMISE_IN_BOUNDS):
+    if op.params["mode"] not in (mode.CLIP, mode.FILL_OR_DROP, mode.PROMISE_IN_BOUNDS):
         raise Declined
 
     # Which axis of the updates goes with each axis of the operand, and with each of the indices.
@@ -101,7 +103,7 @@ def scatter_add(params: Params, xs: list[Value], ys: list[Value], _: Settings) -
     valid = jnp.ones(indices.array.shape[:-1], bool)
     for column, axis in enumerate(numbers.scatter_dims_to_operand_dims):
         starts[axis], inside = _clamp(indices.array[..., column], shape[axis] - sizes[axis])
-        valid = valid if params["mode"] == mode.CLIP else valid & inside
+        valid = valid if op.params["mode"] == mode.CLIP else valid & inside
 
     def place(term: Term) -> Term:
         loop = [label for axis in looped for label in term.axes[axis]]
@@ -109,16 +111,13 @@ def scatter_add(params: Params, xs: list[Value], ys: list[Value], _: Settings) -
         factors = list(term.factors)
         for axis in partial:
             offsets = term.axes[window[axis]] if axis in window else ()
-            rows = starts[axis][..., None] + lax.broadcasted_iota(
-                jnp.int32, (*valid.shape, sizes[axis]), valid.ndim
-            )
-            rows = jnp.where(valid[..., None], rows, -1)
+            within = lax.broadcasted_iota(jnp.int32, (*valid.shape, sizes[axis]), valid.ndim)
+            rows = jnp.where(valid[..., None], starts[axis][..., None] + within, -1)
             labels, hot = [*loop, *offsets], Label(shape[axis])
             factors.append(factor(rows.reshape([label.size for label in labels]), labels, hot))
             axes[axis] = axis_of(hot)
-        return term.replace(
-            factors=tuple(factors), axes=tuple(axes), start=(0,) * len(axes), common=False
-        )
+        start = (0,) * len(axes)
+        return term.replace(factors=tuple(factors), axes=tuple(axes), start=start, common=False)
 
     sources = _source(updates, [*looped, *(window[axis] for axis in partial if axis in window)])
-    return [ys[0]._replace(terms=before + tuple(map(place, sources)))]
+    return op.giving(before + tuple(map(place, sources)))

@@ -4,14 +4,16 @@ import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+from jax import lax
 
 from jdp._factored.blocks import widen
 from jdp._gradients import cost, pack, windows
-from jdp._gradients.lazy import Declined, Factor, Label, Settings, Term, Value, extent, factor
-from jdp._gradients.rules.shapes import Params
+from jdp._gradients.compat import EqnParams
+from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, extent, factor
+from jdp._gradients.rules.table import Op, rule
 
 
-def _attach(term: Term, params: Params, xs: list[Value], side: int) -> Term:
+def _attach(term: Term, params: EqnParams, xs: list[Value], side: int) -> Term:
     """The product with a term, whose window is its whole array, in place of one operand."""
     other, is_left, precision = xs[1 - side].array, side == 0, params["precision"]
     operands = max((jnp.result_type(x.array) for x in xs), key=lambda dtype: dtype.itemsize)
@@ -61,7 +63,7 @@ def _owns_an_axis(term: Term) -> bool:
     return all(k in owners for k in range(len(term.factors)))
 
 
-def _through(params: Params, xs: list[Value], side: int) -> tuple[list[Term], bool]:
+def _through(params: EqnParams, xs: list[Value], side: int) -> tuple[list[Term], bool]:
     """The product with one operand's own terms kept apart, and whether a factor absorbed it.
 
     This finds the three vectors of a bilinear layer, and spares a merged low-rank update,
@@ -83,33 +85,32 @@ def _through(params: Params, xs: list[Value], side: int) -> tuple[list[Term], bo
     return terms, absorbed
 
 
-def dot_general(
-    params: Params, xs: list[Value], ys: list[Value], settings: Settings
-) -> list[Value]:
-    (y,), size = ys, ys[0].array.size
-    if not all(jnp.issubdtype(jnp.result_type(x.array), jnp.floating) for x in xs):
+@rule(lax.dot_general_p)
+def dot_general(op: Op) -> list[Value]:
+    (y,), size = op.ys, op.y.array.size
+    if not all(jnp.issubdtype(jnp.result_type(x.array), jnp.floating) for x in op.xs):
         raise Declined
-    if any(jnp.size(x.array) == 0 for x in xs):
+    if any(jnp.size(x.array) == 0 for x in op.xs):
         return [y._replace(terms=())]
-    if y.common and not settings.grouping:
+    if y.common and not op.settings.grouping:
         raise Declined
-    terms = [_attach(xs[0].plain(), params, xs, 0)]
-    if settings.grouping:
+    terms = [_attach(op.xs[0].plain(), op.params, op.xs, 0)]
+    if op.settings.grouping:
         return [y._replace(terms=tuple(terms))]
 
-    terms = [terms[0].replace(activation=any(x.common for x in xs))]
+    terms = [terms[0].replace(activation=any(x.common for x in op.xs))]
     entries = terms[0].entries
     for side in (0, 1):
         try:
-            candidate, absorbed = _through(params, xs, side)
+            candidate, absorbed = _through(op.params, op.xs, side)
         except Declined:
             continue
         if (fewer := sum(term.entries for term in candidate)) < entries:
             terms, entries = candidate, fewer
-            if absorbed and math.prod(xs[side].array.shape) > size:
+            if absorbed and math.prod(op.xs[side].array.shape) > size:
                 y = y._replace(array=pack.evaluate(terms, y.array))
     if not cost.worth_tracking(entries, size):
-        if not any(x.terms for x in xs) and any(x.common for x in xs):
+        if not any(x.terms for x in op.xs) and any(x.common for x in op.xs):
             return [y]  # An activation or its cotangent, which needs no reason to be dense.
         positions = sum(extent(term.positions) for term in terms)
         return [y._replace(why=cost.too_large(positions, entries, size))]

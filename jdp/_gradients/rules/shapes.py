@@ -2,15 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jdp._gradients import pack, windows
 from jdp._gradients.lazy import Declined, Factor, Label, Settings, Term, Terms, Value
-
-Params = dict[str, Any]
+from jdp._gradients.rules.table import Op, rule
 
 # A part that is at most this share of an array is computed from its terms, not cut from the whole.
 _SMALL_PART = 1 / 8
@@ -46,36 +45,40 @@ def _part(x: Value, y: Value, terms: Terms, settings: Settings) -> Value:
     return y._replace(terms=terms)
 
 
-def transpose(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
-    terms = tuple(_permute(term, params["permutation"]) for term in terms_of(xs[0]))
-    return [ys[0]._replace(terms=terms)]
+@rule(lax.transpose_p)
+def transpose(op: Op) -> list[Value]:
+    terms = tuple(_permute(term, op.params["permutation"]) for term in terms_of(op.xs[0]))
+    return op.giving(terms)
 
 
-def reshape(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
-    terms, shape = terms_of(xs[0]), jnp.shape(xs[0].array)
-    if "new_sizes" in params and (order := params["dimensions"]) is not None:
+@rule(lax.reshape_p, lax.squeeze_p)
+def reshape(op: Op) -> list[Value]:
+    terms, shape = terms_of(op.xs[0]), jnp.shape(op.xs[0].array)
+    if "new_sizes" in op.params and (order := op.params["dimensions"]) is not None:
         terms, shape = tuple(_permute(t, order) for t in terms), tuple(shape[i] for i in order)
-    return [ys[0]._replace(terms=_reshape(terms, shape, ys[0].array.shape))]
+    return op.giving(_reshape(terms, shape, op.y.array.shape))
 
 
-def broadcast(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
-    if not terms_of(xs[0]):
-        return [ys[0]._replace(terms=())]
-    order = list(params["broadcast_dimensions"])
-    if jnp.size(xs[0].array) != ys[0].array.size or order != sorted(order):
+@rule(lax.broadcast_in_dim_p)
+def broadcast(op: Op) -> list[Value]:
+    if not terms_of(op.xs[0]):
+        return op.giving(())
+    order = list(op.params["broadcast_dimensions"])
+    if jnp.size(op.xs[0].array) != op.y.array.size or order != sorted(order):
         raise Declined
-    return reshape({}, xs, ys, settings)
+    return reshape(op)
 
 
-def reverse(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
-    shape = ys[0].array.shape
+@rule(lax.rev_p)
+def reverse(op: Op) -> list[Value]:
+    shape = op.y.array.shape
 
     def flip(term: Term) -> Term:
-        for axis in params["dimensions"]:
+        for axis in op.params["dimensions"]:
             term = windows.shift(term, axis, shape[axis] - 2 * term.start[axis] - term.shape[axis])
             for label in term.axes[axis]:
 
-                def change(f: Factor, place: int | None, size: int = label.size) -> Any:
+                def change(f: Factor, place: int | None, size: int = label.size) -> jax.Array:
                     if place is None:
                         return jnp.where(f.array >= 0, size - 1 - f.array, -1)
                     return lax.rev(f.array, (place,))
@@ -83,47 +86,47 @@ def reverse(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> li
                 term = term.relabel(label, [Label(label.size)], change)
         return term
 
-    return [ys[0]._replace(terms=tuple(map(flip, terms_of(xs[0]))))]
+    return op.giving(tuple(map(flip, terms_of(op.xs[0]))))
 
 
-def slice_(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
-    terms = terms_of(xs[0])
-    if any(stride != 1 for stride in params["strides"] or ()):
+@rule(lax.slice_p)
+def slice_(op: Op) -> list[Value]:
+    terms = terms_of(op.xs[0])
+    if any(stride != 1 for stride in op.params["strides"] or ()):
         raise Declined
-    for axis, edges in enumerate(
-        zip(params["start_indices"], params["limit_indices"], strict=True)
-    ):
-        terms = _crop(terms, axis, *edges)
-    return [_part(xs[0], ys[0], terms, settings)]
+    for axis, start in enumerate(op.params["start_indices"]):
+        terms = _crop(terms, axis, start, op.params["limit_indices"][axis])
+    return [_part(op.xs[0], op.y, terms, op.settings)]
 
 
-def split(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
-    edges = itertools.pairwise(itertools.accumulate(params["sizes"], initial=0))
+@rule(lax.split_p)
+def split(op: Op) -> list[Value]:
+    edges = itertools.pairwise(itertools.accumulate(op.params["sizes"], initial=0))
     return [
-        _part(xs[0], y, _crop(terms_of(xs[0]), params["axis"], low, high), settings)
-        for y, (low, high) in zip(ys, edges, strict=True)
+        _part(op.xs[0], y, _crop(terms_of(op.xs[0]), op.params["axis"], low, high), op.settings)
+        for y, (low, high) in zip(op.ys, edges, strict=True)
     ]
 
 
-def unstack(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
-    axis, shape = params["axis"], ys[0].array.shape
+@rule(lax.unstack_p)
+def unstack(op: Op) -> list[Value]:
+    axis, shape = op.params["axis"], op.y.array.shape
     thick = (*shape[:axis], 1, *shape[axis:])
-    return [
-        y._replace(terms=_reshape(_crop(terms_of(xs[0]), axis, i, i + 1), thick, shape))
-        for i, y in enumerate(ys)
-    ]
+    parts = [_crop(terms_of(op.xs[0]), axis, i, i + 1) for i in range(len(op.ys))]
+    return [y._replace(terms=_reshape(parts[i], thick, shape)) for i, y in enumerate(op.ys)]
 
 
-def pad(params: Params, xs: list[Value], ys: list[Value], settings: Settings) -> list[Value]:
-    x, filler = xs
+@rule(lax.pad_p)
+def pad(op: Op) -> list[Value]:
+    x, filler = op.xs
     if filler.terms != ():
         raise Declined
     if jnp.size(x.array) == 0:
-        return [ys[0]._replace(terms=())]
-    shape, terms = ys[0].array.shape, x.as_terms()
-    padded = [axis for axis, widths in enumerate(params["padding_config"]) if any(widths)]
+        return op.giving(())
+    shape, terms = op.y.array.shape, x.as_terms()
+    padded = [axis for axis, widths in enumerate(op.params["padding_config"]) if any(widths)]
     for axis in padded:
-        before, _, between = map(int, params["padding_config"][axis])
+        before, _, between = map(int, op.params["padding_config"][axis])
         terms = tuple(
             windows.shift(
                 windows.spread(term, axis, 0, 0, between), axis, before + term.start[axis] * between
@@ -134,30 +137,28 @@ def pad(params: Params, xs: list[Value], ys: list[Value], settings: Settings) ->
     # A few rows of a table, taken by a slice, must combine with look-ups in the same table.
     if x.terms is None and terms and len(padded) == 1 and len(shape) > 1:
         (term,), (axis,) = terms, padded
-        if not (settings.grouping or term.common) and shape[axis] > 1:
+        if not (op.settings.grouping or term.common) and shape[axis] > 1:
             terms = (windows.as_rows(term, axis, shape[axis], term.start[axis]),)
-    return [ys[0]._replace(terms=terms)]
+    return op.giving(terms)
 
 
 def _side_by_side(xs: list[Value], parts: list[Terms], sizes: list[int], axis: int) -> Terms:
     if not any(x.terms for x in xs):
         raise Declined
-    offsets = itertools.accumulate(sizes, initial=0)
-    return tuple(
-        windows.shift(term, axis, offset)
-        for terms, offset in zip(parts, offsets, strict=False)
-        for term in terms
-    )
+    placed = zip(parts, itertools.accumulate(sizes, initial=0), strict=False)
+    return tuple(windows.shift(term, axis, offset) for terms, offset in placed for term in terms)
 
 
-def concatenate(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
-    axis = params["dimension"]
-    xs = [x for x in xs if x.array.size]
+@rule(lax.concatenate_p)
+def concatenate(op: Op) -> list[Value]:
+    axis = op.params["dimension"]
+    xs = [x for x in op.xs if x.array.size]
     sizes = [x.array.shape[axis] for x in xs]
-    return [ys[0]._replace(terms=_side_by_side(xs, [x.as_terms() for x in xs], sizes, axis))]
+    return op.giving(_side_by_side(xs, [x.as_terms() for x in xs], sizes, axis))
 
 
-def stack(params: Params, xs: list[Value], ys: list[Value], _: Settings) -> list[Value]:
-    axis, shape = params["axis"], jnp.shape(xs[0].array)
-    parts = [_reshape(x.as_terms(), shape, (*shape[:axis], 1, *shape[axis:])) for x in xs]
-    return [ys[0]._replace(terms=_side_by_side(xs, parts, [1] * len(xs), axis))]
+@rule(lax.stack_p)
+def stack(op: Op) -> list[Value]:
+    axis, shape = op.params["axis"], jnp.shape(op.xs[0].array)
+    parts = [_reshape(x.as_terms(), shape, (*shape[:axis], 1, *shape[axis:])) for x in op.xs]
+    return op.giving(_side_by_side(op.xs, parts, [1] * len(op.xs), axis))

@@ -1,56 +1,70 @@
-"""The one table from primitive to rule."""
+"""What a rule is given, and the one table from primitive to rule."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 
+import jax
+import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive, primitives
+from jax.extend import core
 
-from jdp._gradients.lazy import Settings, Value
-from jdp._gradients.rules import arithmetic, convolution, lookups, pooling, products, shapes
-
-Rule = Callable[[dict[str, Any], list[Value], list[Value], Settings], list[Value]]
+from jdp._gradients import compat, isolation
+from jdp._gradients.lazy import Settings, Terms, Value
 
 
-class _Table(dict[Any, Rule]):
-    def find(self, primitive: Primitive) -> Rule | None:
-        return self.get(primitive) or self.get(primitive.name)
+@dataclasses.dataclass
+class Op:
+    """An equation with its inputs."""
+
+    eqn: core.JaxprEqn
+    xs: list[Value]
+    settings: Settings
+    run: Callable[[object, Sequence[Value], Settings], list[Value]]
+    """The interpreter, for a program that the equation holds."""
+
+    @property
+    def params(self) -> compat.EqnParams:
+        return self.eqn.params
+
+    @functools.cached_property
+    def ys(self) -> list[Value]:
+        """The outputs as JAX computes them, without terms."""
+        eqn, xs = self.eqn, self.xs
+        common = (all(x.common for x in xs) and not eqn.effects) or isolation.refuses_rows(eqn)
+        if self.settings.grouping:
+            arrays = compat.bind(eqn, [x.array for x in xs])
+        else:
+            arrays = isolation.bind(eqn, xs, lambda jaxpr, xs: self.run(jaxpr, xs, self.settings))
+        ys = [Value(array, common=common) for array in arrays]
+        return [_after_cast(*xs, *ys)] if eqn.primitive is lax.convert_element_type_p else ys
+
+    @property
+    def y(self) -> Value:
+        return self.ys[0]
+
+    def giving(self, terms: Terms) -> list[Value]:
+        """The one output, with these terms."""
+        return [self.y._replace(terms=terms)]
 
 
-RULES = _Table(
-    {
-        lax.dot_general_p: products.dot_general,
-        lax.conv_general_dilated_p: convolution.convolution,
-        lax.select_and_scatter_add_p: pooling.max_pool_gradient,
-        lax.scatter_add_p: lookups.scatter_add,
-        lax.scatter_p: lookups.scatter,
-        lax.dynamic_update_slice_p: lookups.dynamic_update_slice,
-        primitives.add_jaxvals_p: arithmetic.add,
-        lax.add_p: arithmetic.add,
-        lax.sub_p: arithmetic.subtract,
-        lax.neg_p: arithmetic.negate,
-        lax.mul_p: arithmetic.multiply,
-        lax.div_p: arithmetic.divide,
-        lax.select_n_p: arithmetic.select,
-        lax.reduce_sum_p: arithmetic.reduce_sum,
-        lax.convert_element_type_p: arithmetic.cast,
-        lax.copy_p: arithmetic.identity,
-        lax.device_put_p: arithmetic.identity,
-        lax.sharding_constraint_p: arithmetic.identity,
-        primitives.name_p: arithmetic.identity,
-        lax.transpose_p: shapes.transpose,
-        lax.reshape_p: shapes.reshape,
-        lax.squeeze_p: shapes.reshape,
-        lax.broadcast_in_dim_p: shapes.broadcast,
-        lax.rev_p: shapes.reverse,
-        lax.slice_p: shapes.slice_,
-        lax.split_p: shapes.split,
-        lax.unstack_p: shapes.unstack,
-        lax.pad_p: shapes.pad,
-        lax.concatenate_p: shapes.concatenate,
-        lax.stack_p: shapes.stack,
-        # JAX does not export these two, so they go by name. The sharding tests notice a change.
-        "reshard": arithmetic.identity,
-        "pvary": arithmetic.identity,
-    }
-)
+def _after_cast(x: Value, y: Value) -> Value:
+    """Remembers a half-precision gradient, which is cast only because its parameter is wider."""
+    narrow = x.array if x.narrow is None else x.narrow
+    is_half = jax.typeof(narrow).dtype in (jnp.bfloat16, jnp.float16)
+    is_widened = is_half and y.array.dtype in (jnp.float32, jnp.float64)
+    return y._replace(narrow=narrow if is_widened else None, looped=x.looped)
+
+
+Rule = Callable[[Op], list[Value]]
+RULES: dict[str, Rule] = {}
+
+
+def rule(*primitives: core.Primitive | str) -> Callable[[Rule], Rule]:
+    """Registers a rule for primitives, or for the names of those that JAX does not export."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update((getattr(p, "name", str(p)), function) for p in primitives)
+        return function
+
+    return register

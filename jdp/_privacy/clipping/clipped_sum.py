@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
 from jdp._factored import held, layers, measure, rounding, sums
 from jdp._factored.blocks import Gradient, widen
 from jdp._factored.bounds import Advice, Size
-from jdp._privacy.clipping import Adaptive, Automatic, Group, Rule
+from jdp._privacy.clipping.rule import Group, Rule
+from jdp._types import Array, DTypeLike
 
 # Float16 operands are scaled by the limit. Under a larger one than this, which is meant to clip
 # nothing, ordinary gradients would underflow, so they are multiplied as float32.
@@ -23,24 +23,21 @@ _LARGEST_FLOAT16_LIMIT = 2.0**20
 # Lengths have a floor, so that the norm of a gradient of zeros comes out tiny.
 _ZERO = 1e-12
 
-Sums = dict[int, jax.Array]
+ByPlace = Mapping[int, Gradient]
+Sums = dict[int, Array]
+Measured = tuple[Sums, Array]
 
 
 class Tally(NamedTuple):
-    """Counts over a batch's rows, without noise, as float32 scalars."""
+    """Counts over a batch's rows, without noise. They travel as one float32 array."""
 
-    votes: jax.Array
+    votes: Array
     """On an adaptive threshold: ½ for each row within it, and −½ for each beyond."""
-    rows: jax.Array
-    dropped: jax.Array
+    rows: Array
+    dropped: Array
     """Rows whose gradient is not finite."""
-    moving: jax.Array
+    moving: Array
     """Rows whose gradient is finite and not zero."""
-
-    @classmethod
-    def of(cls, counts: jax.Array) -> "Tally":
-        """Names the entries of the one array that counts travel in."""
-        return cls(*lax.unstack(counts))
 
 
 class _Setting(NamedTuple):
@@ -52,31 +49,29 @@ class _Setting(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    scales: jax.Array
+    scales: Array
     """[B, groups]."""
-    bad: jax.Array
+    bad: Array
     """The rows that are not finite: [B, groups], or [B, 1] for all groups."""
     advice: list[list[Advice]]
-    norms: jax.Array
+    norms: Array
     """[B]: the largest of a row's norms, or NaN if one is not finite."""
 
 
-def _coefficients(sizes: Size, limits: jax.Array, rule: Rule, usable: jax.Array) -> jax.Array:
+def _coefficients(sizes: Size, limits: Array, rule: Rule, usable: Array) -> Array:
     """Numbers c, [B, groups], for which `c · reach + dust` is at most the group's limit."""
     dust = lax.stop_gradient(sizes.dust)  # The derivative of its inverse would overflow.
     room = jnp.maximum(limits[None] - dust, 0)
-    if isinstance(rule, Automatic):
-        scale = room / (sizes.reach + rule.stability)
-    else:
-        scale = jnp.where(sizes.reach > room, room / sizes.reach, 1)
+    wanted = jnp.vectorize(rule.coefficient)(sizes.reach, room)
+    scale = jnp.where(wanted * sizes.reach > room, room / sizes.reach, wanted)
     scale = jnp.minimum(scale, 0.1 / dust)
     # A subnormal coefficient could round upwards by much more than 0.1%.
     return jnp.where(usable & (scale >= rounding.tiny(scale.dtype)) & (scale < jnp.inf), scale, 0)
 
 
 def _clipped_sums(
-    gradients: list[Gradient], setting: _Setting, mask: jax.Array, limits: jax.Array
-) -> tuple[list[jax.Array], jax.Array]:
+    gradients: list[Gradient], setting: _Setting, mask: Array, limits: Array
+) -> tuple[list[Array], Array]:
     """Each gradient's sum, and each row's largest norm."""
     rule, columns, drops_whole = setting
     members = np.split(np.arange(len(columns)), np.flatnonzero(np.diff(columns)) + 1)
@@ -110,32 +105,28 @@ class Clipper:
     rule: Rule
     groups: Sequence[Group]
     dtype: DTypeLike
-    bound: jax.Array | float
-    """The threshold, if the rule is `Adaptive`."""
+    bound: Array | float
+    """The threshold, if the rule adapts."""
 
-    def _clip(
-        self, gradients: Mapping[int, Gradient], groups: Sequence[Group], mask: jax.Array
-    ) -> tuple[Sums, jax.Array]:
+    def _clip(self, gradients: ByPlace, groups: Sequence[Group], mask: Array) -> Measured:
         """The sums for some groups, taken as not stacked, and each row's largest norm."""
         parts = {p: _for_limit(gradients[p], group.norm) for group in groups for p in group.members}
         columns = tuple(number for number, group in enumerate(groups) for _ in group.members)
         setting = _Setting(self.rule, columns, all(group.layers is None for group in self.groups))
-        norms = [self.bound] if isinstance(self.rule, Adaptive) else [g.norm for g in groups]
+        norms = [self.bound] if self.rule.adapts else [g.norm for g in groups]
         limits = jnp.asarray(norms, self.dtype)
         totals, largest = held.jitted(_clipped_sums, list(parts.values()), setting, mask, limits)
         return dict(zip(parts, totals, strict=True)), largest
 
-    def layer(self, gradients: Mapping[int, Gradient], mask: jax.Array) -> Sums:
+    def layer(self, gradients: ByPlace, mask: Array) -> Sums:
         """The sums for one layer of some stacked groups, which must be whole."""
         groups = [group for group in self.groups if group.members[0] in gradients]
         return self._clip(gradients, groups, mask)[0]
 
-    def _stack(
-        self, gradients: Mapping[int, Gradient], groups: Sequence[Group], mask: jax.Array
-    ) -> tuple[Sums, jax.Array]:
+    def _stack(self, gradients: ByPlace, groups: Sequence[Group], mask: Array) -> Measured:
         places = [place for group in groups for place in group.members]
 
-        def one(layer: list[Gradient]) -> list[jax.Array]:
+        def one(layer: list[Gradient]) -> list[Array]:
             totals, norms = self._clip(dict(zip(places, layer, strict=True)), groups, mask)
             return [*(totals[place] for place in places), norms]
 
@@ -143,9 +134,7 @@ class Clipper:
         *totals, norms = layers.for_each(one, stacked, len(mask), self.dtype)
         return dict(zip(places, totals, strict=True)), norms.max(0, initial=0)
 
-    def __call__(
-        self, gradients: Mapping[int, Gradient], mask: jax.Array, losses: jax.Array | None = None
-    ) -> tuple[Sums, jax.Array]:
+    def __call__(self, gradients: ByPlace, mask: Array, losses: Array | None = None) -> Measured:
         """Each leaf's sum of clipped gradients, and the counts of a `Tally`.
 
         `gradients` may leave out whole groups. The rows' `losses` then stand in for their norms,

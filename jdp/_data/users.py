@@ -6,15 +6,15 @@ import numbers
 import re
 import unicodedata
 import uuid
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import jax
 import numpy as np
 
 from jdp import _checks, _slips
+from jdp._data import leaves, sources
 from jdp._factored.batch import Records
-from jdp._privacy import leaves, sources
+from jdp._types import PyTree
 
 _WHOLE_NUMBER = re.compile(r"0*(\d+?)(?:\.0*)?")
 _BLANKS = ("", "nan", "none", "null", "<na>", "n/a")
@@ -65,7 +65,7 @@ class Users(sources.Source):
         return state.hexdigest()
 
 
-def by_user(data: Any, user_ids: Any, *, max_records: int) -> Users:
+def by_user(data: object, user_ids: object, *, max_records: int) -> Users:
     """Groups the rows of `data` by user, for user-level privacy.
 
     Pass the result wherever data goes. The plan's `dataset_size` is then its length, the number
@@ -78,9 +78,21 @@ def by_user(data: Any, user_ids: Any, *, max_records: int) -> Users:
         max_records: The most records used from one user: the first ones, in the order of `data`.
             Memory and time grow with it. Choose it without looking at the private data.
 
-    Guarantee: a user's row of the result depends on that user's records alone, and their gradients
-    are averaged before clipping. So ε covers adding or removing everything that one user holds,
-    provided that no person has two ids. The number of users is treated as public.
+    Returns:
+        Data for a plan with `unit="user"`.
+
+    Guarantee:
+        A user's row of the result depends on that user's records alone, and their gradients are
+        averaged before clipping. So ε covers adding or removing everything that one user holds,
+        provided that no person has two ids. The number of users is treated as public.
+
+    Example:
+        >>> import jdp
+        >>> len(jdp.by_user([1.0, 2.0, 3.0], ["ann", "bo", "ann"], max_records=2))
+        2
+
+    References:
+        McMahan et al., Learning Differentially Private Recurrent Language Models, arXiv:1710.06963.
     """
     max_records = _checks.integer("max_records", max_records)
     owners = _owners(user_ids)
@@ -95,7 +107,7 @@ def by_user(data: Any, user_ids: Any, *, max_records: int) -> Users:
     return Users(records, owners, max_records)
 
 
-def _owners(user_ids: Any) -> np.ndarray:
+def _owners(user_ids: PyTree) -> np.ndarray:
     """Numbers the users from zero, in order of first appearance."""
     if np.ma.is_masked(user_ids):
         raise ValueError(f"user_ids[{np.ma.getmaskarray(user_ids).argmax()}] is masked. {_NO_USER}")
@@ -116,10 +128,7 @@ def _owners(user_ids: Any) -> np.ndarray:
     for row, value in enumerate(values):
         kind = _kind(value)
         if kind is None:
-            raise ValueError(
-                f"user_ids[{row}] is {value!r}, but each id must be an integer or a string. "
-                f"{_NO_USER}"
-            )
+            raise ValueError(f"user_ids[{row}] is {value!r}, not an int or a string. {_NO_USER}")
         if kind is not first_kind:
             raise TypeError(
                 f"user_ids mixes types, as in {values[0]!r} and {value!r}, so one user might be "
@@ -127,7 +136,7 @@ def _owners(user_ids: Any) -> np.ndarray:
             )
     if first_kind in (str, bytes):
         _flag_lookalikes({value: row for row, value in reversed(list(enumerate(values)))})
-    seen: dict[Any, int] = {}
+    seen: dict[Hashable, int] = {}
     return np.array([seen.setdefault(value, len(seen)) for value in values])
 
 
@@ -158,7 +167,7 @@ def _flag_lookalikes(rows: Mapping[str | bytes, int]) -> None:
         _slips.flag(f"user_ids[{min(blank)}] looks like a missing value, not an id. {_NO_USER}")
 
 
-def _kind(value: Any) -> type | None:
+def _kind(value: object) -> type | None:
     for kind in (str, bytes, uuid.UUID):
         if isinstance(value, kind):
             return kind

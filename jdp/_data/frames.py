@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
-from jdp._privacy import leaves
+from jdp._data import leaves
 
 if TYPE_CHECKING:
     import narwhals as nw

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jdp._types import Example, PyTree, PyTreeDef
+
 NUMBERS = (int, float, complex, np.number, np.bool_)
 _SCALARS = (*NUMBERS, decimal.Decimal)
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     """Whether `value` is a PyTorch tensor, without importing PyTorch."""
     return hasattr(type(value), "detach") and hasattr(value, "shape")
 
@@ -79,7 +81,7 @@ def check_range(array: np.ndarray, name: str) -> None:
         )
 
 
-def as_record(record: Any, name: str) -> Any:
+def as_record(record: object, name: str) -> Example:
     """One record as a pytree of arrays. Lists of numbers are arrays, and other lists are nodes."""
     if isinstance(record, list) and _holds_numbers(record):
         return as_array(record, name)
@@ -89,7 +91,7 @@ def as_record(record: Any, name: str) -> Any:
     return structure.unflatten([as_record(child, name + key) for key, child in children])
 
 
-def split(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
+def split(tree: PyTree) -> tuple[list[tuple[str, PyTree]], PyTreeDef | None]:
     """A pytree's children with their keys, and the node that joins them, or None for a leaf."""
     if isinstance(tree, (np.ndarray, *NUMBERS)):
         return [], None
@@ -101,7 +103,7 @@ def split(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
     return [(jax.tree_util.keystr(path), child) for path, child in children], structure
 
 
-def _holds_numbers(values: list) -> bool:
+def _holds_numbers(values: list[object]) -> bool:
     return all(isinstance(value, NUMBERS) for value in values) or all(
         isinstance(value, list) and _holds_numbers(value) for value in values
     )

@@ -1,10 +1,6 @@
 """Turns sampled positions into padded batches, on the host or across devices."""
 
-import dataclasses
 import math
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,28 +8,9 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jdp import _slips
+from jdp._data.sources import Source
 from jdp._factored.batch import Batch, Origin
-from jdp._privacy.ledger import Loan
-from jdp._privacy.sources import Source
-
-
-class Batches(Iterator[Batch]):
-    """The batches of the steps that remain. Its length is their number."""
-
-    def __init__(self, load: Callable[[int], Batch], loan: Loan):
-        self._load, self._loan = load, loan
-        weakref.finalize(self, loan.close)
-
-    def __len__(self) -> int:
-        return len(self._loan.steps) - self._loan.given
-
-    def __next__(self) -> Batch:
-        if not len(self):
-            self._loan.close()
-            raise StopIteration
-        batch = self._load(self._loan.steps[self._loan.given])
-        assert batch._origin is not None
-        return batch.replace(_origin=dataclasses.replace(batch._origin, on_use=self._loan.give()))
+from jdp._types import Array, Examples
 
 
 def row_multiple(sharding: NamedSharding | None, multiple_of: int | None) -> int:
@@ -47,18 +24,6 @@ def row_multiple(sharding: NamedSharding | None, multiple_of: int | None) -> int
         )
     shards = math.prod(sharding.mesh.shape[a] for a in jax.tree.leaves(tuple(sharding.spec[:1])))
     return math.lcm(multiple_of or 8, shards)
-
-
-def check_agreement(description: str, words: np.ndarray) -> None:
-    """Refuses to go on unless every process has the same plan, secret and step."""
-    if jax.process_count() == 1:
-        return
-    everyone = np.asarray(multihost_utils.process_allgather(words))
-    if others := np.flatnonzero((everyone != words).any(axis=1)).tolist():
-        raise ValueError(
-            f"Processes {others} have a different plan, secret, step or length of data from "
-            f"process {jax.process_index()}, which has {description}. Give them all the same."
-        )
 
 
 def check_source(source: Source) -> None:
@@ -83,7 +48,7 @@ def check_source(source: Source) -> None:
         )
 
 
-def _read(source: Source, ids: np.ndarray, rows: int) -> Any:
+def _read(source: Source, ids: np.ndarray, rows: int) -> Examples:
     """The records, then rows of zeros."""
 
     def pad(leaf: np.ndarray) -> np.ndarray:
@@ -102,19 +67,17 @@ def load(source: Source, ids: np.ndarray, origin: Origin, sharding: NamedShardin
         return Batch(_read(source, ids, rows), *marks)
 
     sharding = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1]))
-    indices: Any = sharding.addressable_devices_indices_map((rows,)).values()
+    indices = filter(None, sharding.addressable_devices_indices_map((rows,)).values())
     shares = {}
     for low, high, _ in sorted({index.indices(rows) for (index,) in indices}):
         share = jax.tree.map(lambda x, part=slice(low, high): x[part], marks)
         shares[low] = Batch(_read(source, ids[low:high], high - low), *share)
 
-    def place(*leaves: np.ndarray) -> jax.Array:
+    def place(*leaves: np.ndarray) -> Array:
         by_start = dict(zip(shares, leaves, strict=True))
         shape = (rows, *leaves[0].shape[1:])
-
-        def part_at(index: Any) -> np.ndarray:
-            return by_start[index[0].start or 0]
-
-        return jax.make_array_from_callback(shape, sharding, part_at)
+        return jax.make_array_from_callback(
+            shape, sharding, lambda index: by_start[index[0].start or 0 if index else 0]
+        )
 
     return jax.tree.map(place, *shares.values())

@@ -4,20 +4,18 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
-from jax.typing import ArrayLike, DTypeLike
 
 from jdp._factored import mesh
-from jdp._privacy import tails
-from jdp._privacy.streams import threefry
-
-Shape = tuple[int, ...]
+from jdp._privacy.accounting import tails
+from jdp._privacy.randomness.generator import Generator
+from jdp._types import AnyArray, Array, ArrayLike, DTypeLike, Shape, Words
 
 _WORD = 2**32
 
@@ -32,14 +30,11 @@ _ABOVE = (1, -29593 / 207636, 34911 / 7613320, -479249 / 11511339840)
 _BELOW = (1, 1671 / 69212, 97 / 351384, 2623 / 1644477120)
 
 
-def _polynomial(coefficients: Sequence[float], x: jax.Array) -> Any:
-    total: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total
+def _polynomial(coefficients: Sequence[float], x: Array) -> ArrayLike:
+    return functools.reduce(lambda total, c: total * x + c, coefficients[::-1])  # type: ignore
 
 
-def normal_from_bits(words: Sequence[jax.Array], dtype: DTypeLike) -> jax.Array:
+def normal_from_bits(words: Sequence[AnyArray], dtype: DTypeLike) -> Array:
     """A standard normal value from 128 bits, by Box–Muller: 104 for the radius, 24 for the angle.
 
     The point's other coordinate must not be used, though it would halve the cost. Together the two
@@ -56,7 +51,7 @@ def normal_from_bits(words: Sequence[jax.Array], dtype: DTypeLike) -> jax.Array:
     return radius * angle * _polynomial(_ABOVE, angle**2) / _polynomial(_BELOW, angle**2)
 
 
-def index_words(shape: tuple[int, ...]) -> list[jax.Array]:
+def index_words(shape: tuple[int, ...]) -> list[Array]:
     """Two words that tell apart all the entries of a leaf, with a leading axis of size one."""
     words = [jnp.zeros((1, *shape), jnp.uint32)] * 2
     word, stride = 0, 1
@@ -70,15 +65,17 @@ def index_words(shape: tuple[int, ...]) -> list[jax.Array]:
 
 
 class _Kind(NamedTuple):
+    generator: Generator
     dtype: DTypeLike
     draws: int
 
 
-def _normal(key: jax.Array, counter: Sequence[ArrayLike], kind: _Kind) -> jax.Array:
+def _normal(key: Words, counter: Sequence[AnyArray], kind: _Kind) -> Array:
     """The noise at a counter of three words: two for the index, and the leaf's place."""
 
-    def one(draw: ArrayLike) -> jax.Array:
-        return normal_from_bits(threefry(key, [*counter, jnp.uint32(draw)]), kind.dtype)
+    def one(draw: ArrayLike) -> Array:
+        words = kind.generator.block(key, [*counter, jnp.uint32(draw)])
+        return normal_from_bits(words, kind.dtype)
 
     if kind.draws == 1:
         return one(0)
@@ -88,7 +85,7 @@ def _normal(key: jax.Array, counter: Sequence[ArrayLike], kind: _Kind) -> jax.Ar
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _draw(key: Any, leaves: Any, shape: tuple[int, ...], kind: _Kind) -> jax.Array:
+def _draw(key: Words, leaves: AnyArray, shape: tuple[int, ...], kind: _Kind) -> Array:
     """Noise for several leaves of one shape, stacked. It is elementwise, so it fuses and shards."""
     if any(size > _WORD for size in shape):
         size = math.prod(shape)
@@ -97,7 +94,7 @@ def _draw(key: Any, leaves: Any, shape: tuple[int, ...], kind: _Kind) -> jax.Arr
     return _normal(key, [*index_words(shape), leaves.reshape(-1, *(1,) * len(shape))], kind)
 
 
-def _offsets(key: Any, heights: Iterable[int]) -> Iterator[jax.Array]:
+def _offsets(key: Words, heights: Iterable[int]) -> Iterator[Array]:
     """The running sum of the heights, from zero, as values that the compiler cannot fold.
 
     With a constant for each leaf's place in an array, it would compile each leaf's update
@@ -110,36 +107,35 @@ def _offsets(key: Any, heights: Iterable[int]) -> Iterator[jax.Array]:
         top = lax.div(top + np.uint32(height), one)
 
 
-def _rows(array: jax.Array, top: jax.Array, height: int) -> jax.Array:
+def _rows(array: Array, top: Array, height: int) -> Array:
     return lax.dynamic_slice_in_dim(array, top, height, allow_negative_indices=False)
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _cut(pool: jax.Array, top: jax.Array, shape: Shape) -> jax.Array:
+def _cut(pool: Array, top: Array, shape: Shape) -> Array:
     size = math.prod(shape)
     return _rows(pool, top, -(-size // _ROW)).ravel()[:size].reshape(shape)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _draw_pool(
-    key: jax.Array, shapes: tuple[tuple[int, Shape], ...], kind: _Kind
-) -> dict[int, jax.Array]:
+def _draw_pool(key: Words, shapes: tuple[tuple[int, Shape], ...], kind: _Kind) -> dict[int, Array]:
     """Noise for leaves, by place and shape, from one array in which each takes whole rows."""
     heights = {place: -(-math.prod(shape) // _ROW) for place, shape in shapes}
     leaves = np.repeat(np.array(list(heights), np.uint32), list(heights.values()))[:, None]
     starts = np.concatenate([_ROW * np.arange(n, dtype=np.uint32) for n in heights.values()])
     columns = lax.broadcasted_iota(jnp.uint32, (len(starts), _ROW), 1)
-    pool = _normal(key, [columns + starts[:, None], np.uint32(0), leaves], kind)
+    pool = _normal(key, [columns + starts[:, None], np.zeros((), np.uint32), leaves], kind)
     tops = zip(shapes, _offsets(key, heights.values()), strict=False)
     return {place: _cut(pool, top, shape) for (place, shape), top in tops}
 
 
 def standard_normal(
-    key: Any,
-    like: Sequence[Any],
+    generator: Generator,
+    key: Words,
+    like: Sequence[Array],
     noise_multiplier: float,
     layouts: Sequence[Hashable] | None = None,
-) -> list[jax.Array]:
+) -> list[Array]:
     """Independent standard normal noise for each array, with tails fit for the multiplier.
 
     Each copy of the generator takes a tenth of a second to compile, so arrays share one where
@@ -148,37 +144,22 @@ def standard_normal(
     """
     draws = tails.draws(noise_multiplier)
     pools: dict[_Kind, list[tuple[int, Shape]]] = {}
-    stacks: dict[Any, list[int]] = {}
+    stacks: dict[tuple[Shape, _Kind, Hashable], list[int]] = {}
     for place, leaf in enumerate(like):
-        layout, kind = layouts[place] if layouts else PartitionSpec(), _Kind(leaf.dtype, draws)
+        layout = layouts[place] if layouts else PartitionSpec()
+        kind = _Kind(generator, leaf.dtype, draws)
         is_whole = isinstance(layout, PartitionSpec) and not any(layout)
         if leaf.size > _POOLED:
-            stacks[leaf.shape, kind, None, place] = [place]
+            stacks[leaf.shape, kind, (None, place)] = [place]
         elif leaf.size and (jax.device_count() == 1 or (is_whole and leaf.ndim < 2)):
             pools.setdefault(kind, []).append((place, leaf.shape))
         else:
             stacks.setdefault((leaf.shape, kind, layout), []).append(place)
-    noise: dict[int, jax.Array] = {}
+    noise: dict[int, Array] = {}
     for kind, pool in pools.items():
         noise.update(_draw_pool(key, tuple(pool), kind))
-    for (shape, kind, *_), places in stacks.items():
+    for (shape, kind, _), places in stacks.items():
         stack = _draw(key, np.array(places, np.uint32), shape, kind)
         for place, top in zip(places, _offsets(key, itertools.repeat(1)), strict=False):
             noise[place] = stack[0] if len(places) == 1 else _rows(stack, top, 1)[0]
     return [noise[place] for place in range(len(like))]
-
-
-def correlate(
-    white: jax.Array, history: jax.Array, strategy: jax.Array, step: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The next row of C⁻¹z for a banded Toeplitz C, and the history with it put in.
-
-    `history` is a ring of the last rows. C is scaled to unit norm here, so that the size of the
-    coefficients cannot change the amount of noise.
-    """
-    strategy = (strategy / jnp.linalg.norm(strategy)).astype(white.dtype)
-    kept = len(history)
-    ages = (step - 1 - jnp.arange(kept, dtype=step.dtype)) % kept
-    earlier = jnp.tensordot(strategy[1:][ages], history, 1, precision="highest")
-    row = (white - earlier) / strategy[0]
-    return row, lax.dynamic_update_index_in_dim(history, row, step % kept, 0)

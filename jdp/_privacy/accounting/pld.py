@@ -20,8 +20,10 @@ import numpy as np
 from dp_accounting.pld import privacy_loss_mechanism as mechanisms
 from scipy import fft, optimize, special
 
-# Each is (sampling rate, noise multiplier, steps).
-Events = Sequence[tuple[float, float, int]]
+from jdp._privacy.accounting.events import Gaussian
+
+Events = Sequence[Gaussian]
+Curve = Callable[[float], float]
 
 _STEP_POINTS = 2**16
 _TOTAL_POINTS = 2**19
@@ -95,7 +97,7 @@ def _variance(q: float, sigma: float) -> float:
     return float(np.sum(weights * (losses - np.sum(weights * losses)) ** 2))
 
 
-def _step(event: tuple[float, float, int], remove: bool, cut: float, spacing: float) -> _Step:
+def _step(event: Gaussian, remove: bool, cut: float, spacing: float) -> _Step:
     q, sigma, repeats = event
     low, high = _span(q, sigma, remove, cut)
     first = math.floor(low / spacing)
@@ -126,9 +128,7 @@ def _cumulant(steps: Sequence[_Step], tilt: float) -> float:
     return sum(step.repeats * _log_moment(step, tilt) for step in steps)
 
 
-def _chernoff(
-    cumulant: Callable[[float], float], mass: float, spacing: float
-) -> tuple[float, float]:
+def _chernoff(cumulant: Curve, mass: float, spacing: float) -> tuple[float, float]:
     """A point that a variable passes with chance at most `mass`, and the tilt that proves it."""
     best = optimize.minimize_scalar(
         lambda t: (cumulant(math.exp(t)) - math.log(mass)) / math.exp(t),
@@ -164,9 +164,7 @@ def _convolve(steps: Sequence[_Step], tilt: float, first: int, size: int) -> np.
     return np.maximum(np.roll(fft.irfft(spectrum, size), shift % size), 0) + rounding
 
 
-def _curve(
-    events: Events, remove: bool, delta: float, *, tilted: bool
-) -> tuple[Callable[[float], float], float]:
+def _curve(events: Events, remove: bool, delta: float, *, tilted: bool) -> tuple[Curve, float]:
     """An upper bound on δ(ε) that is tight near `delta`, and an ε past all its finite losses."""
     count = sum(repeats for _, _, repeats in events)
     cut = _CUT_SHARE * delta / count

@@ -3,27 +3,31 @@
 import hashlib
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jdp._types import Array, Json, PyTree
+
+Result = TypeVar("Result")
+
 _ERRORS = {kind.__name__: kind for kind in (ValueError, OSError, RuntimeError)}
 
 
-def local_value(leaf: Any) -> np.ndarray:
+def local_value(leaf: Array) -> np.ndarray:
     """This process's copy of an array that is not split."""
-    if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+    if isinstance(leaf, Array) and not leaf.is_fully_addressable:
         leaf = leaf.addressable_data(0)
     return np.asarray(leaf)
 
 
-def on_first(function: Callable[[], Any]) -> Any:
+def on_first(function: Callable[[], Result]) -> Result:
     """Calls `function` in process 0, and gives every process its JSON result or its error."""
     if jax.process_count() == 1:
         return function()
-    outcome: dict[str, Any] = {}
+    outcome: Json = {}
     failure = None
     if jax.process_index() == 0:
         try:
@@ -40,7 +44,7 @@ def on_first(function: Callable[[], Any]) -> Any:
     return outcome["result"]
 
 
-def _digest(tree: Any) -> np.ndarray:
+def _digest(tree: PyTree) -> np.ndarray:
     state = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         if not hasattr(leaf, "shape"):
@@ -50,7 +54,7 @@ def _digest(tree: Any) -> np.ndarray:
     return np.frombuffer(state.digest()[:8], np.uint32)
 
 
-def check_same(values: dict[str, Any]) -> None:
+def check_same(**values: PyTree) -> None:
     """Refuses to go on unless each of these trees is the same in every process."""
     if jax.process_count() == 1:
         return

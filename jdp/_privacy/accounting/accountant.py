@@ -1,38 +1,27 @@
-"""Upper bounds on ε for Poisson-subsampled Gaussian steps, and the noise that meets a target.
+"""Upper bounds on ε for privacy events, and the noise that meets a target.
 
 dp-accounting and SciPy take seconds to import, so they are imported on first use.
 """
 
-import collections
 import decimal
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jdp import _checks
-from jdp._privacy import tails
+from jdp._privacy.accounting import tails
+from jdp._privacy.accounting.events import LARGEST_MULTIPLIER, Event, Gaussian, sorted_out
 
-MOST_STEPS = 10**8
 SMALLEST_DELTA = 1e-18
 # What `calibrate` searches. `bound` takes any multiplier.
 SMALLEST_EPSILON = 1e-4
 SMALLEST_MULTIPLIER = 0.02
-LARGEST_MULTIPLIER = 1e9
 
-_SMALLEST_RATE = 1e-15
 _RDP_ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 128, 256)
-
-
-class Event(NamedTuple):
-    """`steps` Gaussian releases, each of a Poisson sample of the examples."""
-
-    sampling_rate: float
-    noise_multiplier: float
-    steps: int
 
 
 class Bound(NamedTuple):
@@ -49,31 +38,46 @@ def bound(events: Sequence[Event], delta: float) -> Bound:
     The chance that the noise's finite reach exposes the example is taken out of δ first, and ε is
     infinite if that leaves nothing.
     """
-    return _bound(_merged(events), _checked_delta(delta))
+    (gaussian, others), delta = sorted_out(events), _checked_delta(delta)
+    if not others:
+        return _bound(gaussian, delta)
+    import dp_accounting
+
+    cost, noisy = _charge_tails(gaussian)
+    whole = dp_accounting.ComposedDpEvent([*others, *(event.as_dp_event() for event in noisy)])
+    methods = {"PLD": dp_accounting.pld.PLDAccountant(), "RDP": dp_accounting.rdp.RdpAccountant()}
+    able = {name: method for name, method in methods.items() if method.supports(whole)}
+    if not able:
+        raise ValueError(f"dp-accounting has no one method for adding or removing in {others}.")
+    return min(
+        Bound(float(m.compose(whole).get_epsilon(delta - cost)) if cost < delta else math.inf, name)
+        for name, m in able.items()
+    )
 
 
 def advantage(events: Sequence[Event]) -> float:
     """An upper bound on any membership test's true-positive rate minus its false-positive rate."""
-    return _advantage(_merged(events))
+    gaussian, others = sorted_out(events)
+    if others:  # This holds at any δ.
+        return min(math.tanh(bound(events, 1e-4).epsilon / 2) + 1e-4, 1)
+    return _advantage(gaussian)
 
 
-def calibrate(*, sampling_rate: float, steps: int, epsilon: float, delta: float) -> float:
-    """A noise multiplier whose `bound` is at most `epsilon`, and within 1% of it.
+def calibrate(events_at: Callable[[float], Sequence[Event]], epsilon: float, delta: float) -> float:
+    """A noise multiplier at which the events' `bound` is at most `epsilon`, and within 1% of it.
 
     The bound is further below only where no multiplier gives `epsilon`: the target is in the
     thousands, or δ alone covers the chance that an example is ever sampled.
     """
-    (event,) = _merged([Event(sampling_rate, 1.0, _checks.integer("steps", steps))])
     epsilon = _checks.number("epsilon", epsilon)
     if epsilon < SMALLEST_EPSILON:
         raise ValueError(f"epsilon must be at least {SMALLEST_EPSILON}, but it is {epsilon!r}.")
     delta = _checked_delta(delta)
-    sigma = _calibrate(event.sampling_rate, event.steps, epsilon, delta)
+    sigma = _search(events_at, epsilon, delta)
     # Stored states are tied to σ. With few digits, it is the same wherever rounding differs.
     for digits in (4, 5):
         short = float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(sigma)))
-        spent = _bound((event._replace(noise_multiplier=short),), delta).epsilon
-        if 0.995 * epsilon <= spent <= epsilon:
+        if 0.995 * epsilon <= bound(events_at(short), delta).epsilon <= epsilon:
             return short
     return sigma
 
@@ -95,35 +99,19 @@ def _checked_delta(delta: float) -> float:
     return delta
 
 
-def _merged(events: Sequence[Event]) -> tuple[Event, ...]:
-    """Checks the events, and adds up the steps of equal ones."""
-    counts: collections.Counter[tuple[float, float]] = collections.Counter()
-    for event in events:
-        if not isinstance(event, tuple) or len(event) != len(Event._fields):
-            raise TypeError(f"events must be a sequence of Event, but it holds {event!r}.")
-        rate = _checks.probability("sampling_rate", event[0], allow_one=True)
-        sigma = _checks.number("noise_multiplier", event[1], allow_zero=True)
-        # Both limits only raise ε, and they keep the arithmetic in range.
-        key = max(rate, _SMALLEST_RATE), min(sigma, LARGEST_MULTIPLIER)
-        counts[key] += _checks.integer("steps", event[2], minimum=0)
-    if counts.total() > MOST_STEPS:
-        raise ValueError(f"steps must be at most {MOST_STEPS:,}, but it is {counts.total():,}.")
-    return tuple(Event(*key, steps) for key, steps in sorted(counts.items()) if steps)
-
-
-def _charge_tails(events: Sequence[Event]) -> tuple[float, list[Event]]:
+def _charge_tails(events: Sequence[Gaussian]) -> tuple[float, list[Gaussian]]:
     """What the missing tails cost in δ, and the events which that does not pay for in full."""
     cost = sum(steps * rate * tails.exposure(sigma) for rate, sigma, steps in events)
     return cost, [event for event in events if tails.exposure(event.noise_multiplier) < 1]
 
 
-def _shift(events: Sequence[Event]) -> float:
+def _shift(events: Sequence[Gaussian]) -> float:
     """Without sampling, the events are one unit Gaussian that an example shifts by this much."""
     return math.sqrt(sum(steps / sigma**2 for _, sigma, steps in events))
 
 
 @functools.lru_cache(maxsize=4096)
-def _bound(events: tuple[Event, ...], delta: float) -> Bound:
+def _bound(events: tuple[Gaussian, ...], delta: float) -> Bound:
     cost, noisy = _charge_tails(events)
     delta -= cost
     if delta <= 0 or any(event.noise_multiplier == 0 for event in events):
@@ -133,7 +121,7 @@ def _bound(events: tuple[Event, ...], delta: float) -> Bound:
 
     import dp_accounting
 
-    from jdp._privacy import pld
+    from jdp._privacy.accounting import pld
 
     with np.errstate(divide="ignore"):
         unsampled = float(dp_accounting.get_epsilon_gaussian(1 / _shift(noisy), delta))
@@ -145,41 +133,40 @@ def _bound(events: tuple[Event, ...], delta: float) -> Bound:
     return min(bounds, key=lambda candidate: candidate.epsilon)
 
 
-def _renyi(events: Sequence[Event], delta: float) -> float:
+def _renyi(events: Sequence[Gaussian], delta: float) -> float:
     import dp_accounting
 
     accountant = dp_accounting.rdp.RdpAccountant(_RDP_ORDERS)
-    for rate, sigma, steps in events:
-        gaussian = dp_accounting.GaussianDpEvent(sigma)
-        accountant.compose(dp_accounting.PoissonSampledDpEvent(rate, gaussian), steps)
+    for event in events:
+        accountant.compose(event.as_dp_event())
     # A tiny divergence can round to zero or less, which dp-accounting would report as ε = 0.
     divergences = np.maximum(accountant.rdp, 0) + 1e-13 * sum(event.steps for event in events)
     return float(dp_accounting.rdp.compute_epsilon(_RDP_ORDERS, divergences, delta)[0])
 
 
 @functools.lru_cache(maxsize=256)
-def _advantage(events: tuple[Event, ...]) -> float:
+def _advantage(events: tuple[Gaussian, ...]) -> float:
     cost, noisy = _charge_tails(events)
     distance = math.erf(_shift(noisy) / math.sqrt(8))
     if any(event.sampling_rate < 1 for event in noisy):
-        from jdp._privacy import pld
+        from jdp._privacy.accounting import pld
 
         distance = min(distance, pld.total_variation(noisy))
     return min(cost + distance, 1.0)
 
 
-@functools.lru_cache(maxsize=1024)
-def _calibrate(rate: float, steps: int, epsilon: float, delta: float) -> float:
+def _search(events_at: Callable[[float], Sequence[Event]], epsilon: float, delta: float) -> float:
     """Takes secant steps on log ε against log σ, inside a bracket once there is one."""
     # The central limit theorem gives the first guess.
     root = math.sqrt(-2 * math.log(delta))
     shift = math.sqrt(root**2 + 2 * min(epsilon, 1e6)) - root
-    sigma = 1 / math.sqrt(math.log1p(shift**2 / (rate**2 * steps)))
+    exposure = sum(rate**2 * steps for rate, _, steps in sorted_out(events_at(1.0))[0]) or 1
+    sigma = 1 / math.sqrt(math.log1p(shift**2 / exposure))
     too_small, enough = 0.0, math.inf
     previous = None
     for attempt in itertools.count():
         sigma = float(f"{min(max(sigma, SMALLEST_MULTIPLIER), LARGEST_MULTIPLIER):.6g}")
-        spent = _bound((Event(rate, sigma, steps),), delta).epsilon
+        spent = bound(events_at(sigma), delta).epsilon
         if spent <= epsilon:
             enough = sigma
             if spent >= 0.999 * epsilon or sigma == SMALLEST_MULTIPLIER:
@@ -187,7 +174,7 @@ def _calibrate(rate: float, steps: int, epsilon: float, delta: float) -> float:
         elif sigma == LARGEST_MULTIPLIER:
             raise ValueError(
                 f"No noise multiplier up to {LARGEST_MULTIPLIER:g} gives epsilon={epsilon!r} at "
-                f"delta={delta!r} over {steps} steps. Raise epsilon or delta."
+                f"delta={delta!r}. Raise epsilon or delta."
             )
         else:
             too_small = sigma

@@ -8,14 +8,14 @@ import random
 import sys
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from jdp._privacy import frames, leaves
+from jdp._data import frames, leaves
+from jdp._types import Array, Examples, Json, PyTree, PyTreeDef
 
-_LARGEST_SCAN = 2**30  # Bytes. Array data up to this size is digested whole.
+_LARGEST_SCAN = 2**30  # Bytes. AnyArray data up to this size is digested whole.
 _CHUNK = 2**24  # Bytes that are digested at a time.
 _DIGESTED_ROWS = 256
 _PROBED_ROWS = 8
@@ -37,7 +37,7 @@ class Source(abc.ABC):
         """The number of rows."""
 
     @abc.abstractmethod
-    def take(self, positions: np.ndarray) -> Any:
+    def take(self, positions: np.ndarray) -> Examples:
         """The rows at `positions`, as a pytree of NumPy arrays with that leading axis."""
 
     @property
@@ -54,7 +54,7 @@ class Source(abc.ABC):
         """Whether a few records come out the same each time, with no draw from a shared stream."""
         return True
 
-    def probe(self) -> tuple[np.ndarray, Any]:
+    def probe(self) -> tuple[np.ndarray, Examples]:
         """Some evenly spread positions and their rows: as many as cost next to nothing to read."""
         row_bytes = max(_row_bytes(self), 1)
         most = min(_DIGESTED_ROWS, _PROBED_BYTES // row_bytes) if self.holds_arrays else 0
@@ -63,8 +63,7 @@ class Source(abc.ABC):
 
     def glimpse(self) -> bytes:
         """A hash of the rows that `probe` reads."""
-        rows = jax.tree.leaves(self.probe()[1])
-        return hashlib.sha256(b"".join(_as_jax_sees(leaf).tobytes() for leaf in rows)).digest()
+        return _hashed(self.probe()[1])
 
     def digest(self) -> str | None:
         """A hash of the values, or None if they differ from one reading to the next."""
@@ -74,7 +73,7 @@ class Source(abc.ABC):
         return first if self.holds_arrays or first == _digest(self, count, chunk) else None
 
 
-def as_source(data: Any, size: int | None = None) -> Source:
+def as_source(data: object, size: int | None = None) -> Source:
     """Wraps `data` for reading by position.
 
     Args:
@@ -90,7 +89,7 @@ def as_source(data: Any, size: int | None = None) -> Source:
     return source
 
 
-def fingerprint(source: Source) -> dict[str, Any]:
+def fingerprint(source: Source) -> Json:
     """What a checkpoint compares to see that the data changed, as plain JSON values.
 
     Dtypes and values are those that JAX will see, so the container does not matter. The digest
@@ -109,7 +108,7 @@ def fingerprint(source: Source) -> dict[str, Any]:
 class _Array(Source):
     holds_arrays = True
 
-    def __init__(self, value: Any, name: str):
+    def __init__(self, value: object, name: str):
         read = frames.as_array if frames.is_frame(value) else leaves.as_array
         self._array, self._name = read(value, name), name
         if self._array.ndim == 0:
@@ -132,7 +131,7 @@ class _Array(Source):
 
 
 class _Columns(Source):
-    def __init__(self, structure: Any, columns: Sequence[Source | None], length: int):
+    def __init__(self, structure: PyTreeDef, columns: Sequence[Source | None], length: int):
         self._structure, self._columns, self._length = structure, columns, length
         self.holds_arrays = all(column is None or column.holds_arrays for column in columns)
 
@@ -142,16 +141,15 @@ class _Columns(Source):
     def is_steady(self) -> bool:
         return all(column is None or column.is_steady() for column in self._columns)
 
-    def take(self, positions: np.ndarray) -> Any:
-        return self._structure.unflatten(
-            [None if column is None else column.take(positions) for column in self._columns]
-        )
+    def take(self, positions: np.ndarray) -> Examples:
+        rows = [None if column is None else column.take(positions) for column in self._columns]
+        return self._structure.unflatten(rows)
 
 
 class _Indexed(Source):
     """Reads one record at a time. A few records fix the shapes and dtypes of every batch."""
 
-    def __init__(self, dataset: Any, name: str):
+    def __init__(self, dataset: PyTree, name: str):
         self._dataset, self._name, self._length = dataset, name, len(dataset)
         if not self._length:
             raise ValueError(f"{name} has no records.")
@@ -160,28 +158,25 @@ class _Indexed(Source):
     def __len__(self) -> int:
         return self._length
 
-    def probe(self) -> tuple[np.ndarray, Any]:
+    def probe(self) -> tuple[np.ndarray, Examples]:
         return _spread(self._length, _PROBED_ROWS), self._probe
 
     def is_steady(self) -> bool:
         before, deadline = _global_streams(), time.monotonic() + _REREADING_SECONDS
         for _ in range(_REREADINGS):
-            pairs = zip(
-                *map(jax.tree.leaves, (self.take(self.probe()[0]), self._probe)), strict=True
-            )
-            if any(a.tobytes() != b.tobytes() for a, b in pairs):
+            if _hashed(self.take(self.probe()[0])) != _hashed(self._probe):
                 return False
             if time.monotonic() > deadline:
                 break
         return _global_streams() == before
 
-    def take(self, positions: np.ndarray) -> Any:
+    def take(self, positions: np.ndarray) -> Examples:
         if not len(positions):
             return jax.tree.map(lambda leaf: leaf[:0].copy(), self._probe)
         return _stack(self._dataset, positions, self._name, self._probe)
 
 
-def _wrap(data: Any, name: str, size: int | None) -> Source | None:
+def _wrap(data: object, name: str, size: int | None) -> Source | None:
     """The source for a part of the data, or None if that part has no leaves."""
     if isinstance(data, Source):
         return data
@@ -196,17 +191,14 @@ def _wrap(data: Any, name: str, size: int | None) -> Source | None:
     if structure is None:
         return _wrap_leaf(data, name)
     columns = [_wrap(child, name + key, size) for key, child in children]
-    for (key, _), column in zip(children, columns, strict=True):
-        if column is not None and column.unit != Source.unit:
+    named = [(key, c) for (key, _), c in zip(children, columns, strict=True) if c is not None]
+    for key, column in named:
+        if column.unit != Source.unit:
             raise TypeError(
                 f"{name}{key} is grouped by user, so it must be the whole of the data. Group all "
                 "the columns together, as in jdp.by_user((x, y), user_ids, max_records=...)."
             )
-    lengths = {
-        name + key: len(column)
-        for (key, _), column in zip(children, columns, strict=True)
-        if column is not None
-    }
+    lengths = {name + key: len(column) for key, column in named}
     if not lengths:
         return None
     first, length = next(iter(lengths.items()))
@@ -219,8 +211,8 @@ def _wrap(data: Any, name: str, size: int | None) -> Source | None:
     return _Columns(structure, columns, length)
 
 
-def _wrap_leaf(data: Any, name: str) -> Source:
-    arrays = (np.ndarray, jax.Array, str, bytes, *leaves.NUMBERS)
+def _wrap_leaf(data: object, name: str) -> Source:
+    arrays = (np.ndarray, Array, str, bytes, *leaves.NUMBERS)
     if isinstance(data, arrays) or leaves.is_tensor(data) or frames.is_frame(data):
         return _Array(data, name)
     kind = type(data)
@@ -243,7 +235,7 @@ def _wrap_leaf(data: Any, name: str) -> Source:
     )
 
 
-def _holds_columns(data: list, name: str, size: int | None) -> bool:
+def _holds_columns(data: list[object], name: str, size: int | None) -> bool:
     """Whether a list is like `[x, y]`, and not like `[record, record, ...]`."""
     if not data or (rows := _length(data[0])) is None:
         return False
@@ -259,7 +251,7 @@ def _holds_columns(data: list, name: str, size: int | None) -> bool:
     )
 
 
-def _length(tree: Any) -> int | None:
+def _length(tree: PyTree) -> int | None:
     """The length that all of a pytree's leaves share, if they do."""
     children, structure = ([], None) if isinstance(tree, list) else leaves.split(tree)
     if structure is not None:
@@ -271,9 +263,9 @@ def _length(tree: Any) -> int | None:
         return None
 
 
-def _stack(dataset: Any, positions: Iterable[int], name: str, like: Any = None) -> Any:
+def _stack(dataset: PyTree, positions: Iterable[int], name: str, like: PyTree = None) -> Examples:
     """Reads and stacks records, which must agree with each other and with the batch `like`."""
-    structure: Any = None if like is None else jax.tree.structure(like)
+    structure: PyTreeDef | None = None if like is None else jax.tree.structure(like)
     shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(like)]
     rows = []
     for position in map(int, positions):
@@ -310,12 +302,11 @@ def _stack(dataset: Any, positions: Iterable[int], name: str, like: Any = None) 
                 f"{name}[...]{key} is {dtype} in some records and {column.dtype} in others. "
                 "Give it one dtype."
             )
-    return structure.unflatten(
-        [x.astype(dtype, copy=False) for x, dtype in zip(columns, dtypes, strict=True)]
-    )
+    typed = [x.astype(dtype, copy=False) for x, dtype in zip(columns, dtypes, strict=True)]
+    return jax.tree.unflatten(found, typed)
 
 
-def _keys(tree: Any) -> list[str]:
+def _keys(tree: PyTree) -> list[str]:
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
@@ -324,7 +315,7 @@ def _native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def _empty(source: Source) -> Any:
+def _empty(source: Source) -> Examples:
     return source.take(np.zeros(0, np.intp))
 
 
@@ -335,6 +326,11 @@ def _row_bytes(source: Source) -> int:
 def _as_jax_sees(array: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
         return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _hashed(rows: Examples) -> bytes:
+    arrays = jax.tree.leaves(rows)
+    return hashlib.sha256(b"".join(_as_jax_sees(x).tobytes() for x in arrays)).digest()
 
 
 def _global_streams() -> bytes:

@@ -1,0 +1,85 @@
+"""Writes `reference.md` from the docstrings: run it after changing one."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+import jdp
+import jdp.linen
+import jdp.nnx
+
+PAGE = Path(__file__).with_name("reference.md")
+MODULES = [jdp, jdp.accounting, jdp.autodiff, jdp.linen, jdp.nnx]
+METHODS = {
+    "Batch": ["replace"],
+    "Plan": ["privatize", "batches", "spent", "report", "noise_std"],
+    "Report": ["to_json", "from_json"],
+}
+HEAD = """# Reference
+
+Every public name, from its docstring. The [guide](guide.md) shows them in use. `jdp.linen` and
+`jdp.nnx` need Flax, and an import of their own. To change this page, edit a docstring and run
+`python docs/make_reference.py`.
+"""
+
+
+def public() -> Iterator[tuple[str, object]]:
+    for module in MODULES:
+        for name in sorted(module.__all__, key=str.lower):
+            if not inspect.ismodule(value := getattr(module, name)):
+                yield f"{module.__name__}.{name}", value
+                for method in METHODS.get(name, ()):
+                    yield f"{module.__name__}.{name}.{method}", getattr(value, method)
+
+
+def parameters_of(value: object) -> list[inspect.Parameter]:
+    """Those that users pass, without their types."""
+    found = inspect.signature(value.__init__ if inspect.isclass(value) else value).parameters
+    hidden = ("self", "parent", "name")
+    names = [name for name in found if name not in hidden and not name.startswith("_")]
+    return [found[name].replace(annotation=inspect.Parameter.empty) for name in names]
+
+
+def _call(name: str, value: object) -> str:
+    """The signature without its types, or nothing for a class that users do not make."""
+    if "Args:" not in value.__doc__ and inspect.isclass(value):
+        return ""
+    text = re.sub(r"<class '[\w.]*?(\w+)'>", r"\1", str(inspect.Signature(parameters_of(value))))
+    text = re.sub(r"<function .*? at \w+>", "...", text)
+    return f"```text\n{textwrap.fill(name + text, 100, subsequent_indent='    ')}\n```\n\n"
+
+
+def _section(match: re.Match[str]) -> str:
+    title, body = match[1], textwrap.dedent(match[2]).strip()
+    if title == "Example":
+        return f"```pycon\n{body}\n```"
+    if title in ("Args", "Attributes", "Raises"):
+        body = re.sub(r"^(\S[^:]*):", r"- `\1`:", body, flags=re.MULTILINE)
+        return f"**{title}**\n\n" + body.replace("\n    ", "\n  ")
+    return f"**{title}.** {body}"
+
+
+def render() -> str:
+    links = " · ".join(f"[{n[4:]}](#{n.replace('.', '').lower()}{_twin(n)})" for n, _ in public())
+    parts = [HEAD, textwrap.fill(links, 100, break_long_words=False, break_on_hyphens=False) + "\n"]
+    for name, value in public():
+        text = re.sub(
+            r"^(\w+):\n((?:    .*\n?)+)", lambda m: _section(m) + "\n", _doc(value), flags=re.M
+        )
+        parts.append(f"## {name}\n\n{_call(name, value)}{text.strip()}\n")
+    return "\n".join(parts)
+
+
+def _doc(value: object) -> str:
+    return inspect.cleandoc(value.__doc__)
+
+
+def _twin(name: str) -> str:
+    """Anchors ignore case, so the second of `Audit` and `audit` gets a suffix."""
+    return "" if next(n for n, _ in public() if n.lower() == name.lower()) == name else "-1"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), "utf-8")

@@ -1,0 +1,1 @@
+"""Reads data as people hold it, by position, and places batches on devices."""

@@ -1,0 +1,116 @@
+"""What a run under a plan has spent, read from its state and from the plan's ledger."""
+
+import dataclasses
+import math
+
+from jdp._privacy import composition, notes
+from jdp._privacy.accounting import accountant
+from jdp._privacy.adam import CorrectedAdamState
+from jdp._privacy.clipping.rule import KINDS, Rule
+from jdp._privacy.ledger import Ledger, Uncounted
+from jdp._privacy.mechanisms.mechanism import Mechanism
+from jdp._privacy.randomness import keys
+from jdp._privacy.report import Report, round_up
+from jdp._privacy.state import RULE_BITS, Note, PrivatizeState, fingerprint_words, on_host, parts
+from jdp._types import OptState
+
+UNCOUNTED = (
+    "The plan gave out {steps} batches that this state does not count, so if they were trained on, "
+    "ε is too low. Keep the state that each step returns, call plan.batches once for all epochs, "
+    "and put whatever resets the optimizer, such as optax.lookahead, after privatize. Batches that "
+    "were only read far ahead cost nothing."
+)
+_LOST = (
+    "A callback read parameters from up to {steps} steps that were then lost in a crash and taken "
+    "again with new noise. ε does not cover what it saw of them: discard what it made from them, "
+    "or count them too."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Account:
+    """A mechanism at one δ, with the ε of all its steps and the batches that it has given out."""
+
+    mechanism: Mechanism
+    epsilon: float
+    delta: float
+    ledger: Ledger = dataclasses.field(default_factory=Ledger)
+
+    def epsilon_at(self, steps: int) -> float:
+        return min(accountant.bound(self.mechanism.events(steps), self.delta).epsilon, self.epsilon)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        size, unit = self.mechanism.settings.dataset_size, self.mechanism.settings.unit
+        return (
+            f"delta={self.delta:g} is at least 1/dataset_size, so publishing a random {unit} "
+            f"outright would meet it. Choose δ well below {1 / size:.2g}.",
+        ) * (self.delta >= 1 / size)
+
+    def read(self, state: OptState) -> PrivatizeState:
+        """The state of a run under this plan in which nothing was refused."""
+        found, fingerprint = on_host(state), self.mechanism.fingerprint
+        if (found.plan != fingerprint_words(fingerprint)).any():
+            maker = "another plan's privatize" if found.plan.any() else "jdp.privatize"
+            raise ValueError(
+                f"This state was made by {maker}, so this plan ({fingerprint}) cannot vouch for "
+                "it. Build the optimizer with plan.privatize(clip) from the same plan. To make a "
+                "stored run's plan again exactly, give the noise_multiplier in its report."
+            )
+        if found.refused:
+            raise RuntimeError(
+                f"The plan refused {found.refused} batches, and released nothing for them. They "
+                "were replayed, out of order, cut, joined, from another run, or past the last "
+                "step, or the state was reset, as by optax.lookahead(reset_state=True). Use each "
+                "batch of plan.batches(data, state) once, whole and in order. The "
+                f"{found.steps} steps that this state counts spent "
+                f"ε = {round_up(self.epsilon_at(int(found.steps)))}."
+            )
+        return found
+
+    def planned(self, steps: int, extras: tuple[str, ...] = ()) -> Report:
+        """The report on the first steps of any run."""
+        settings, events = self.mechanism.settings, self.mechanism.events(steps)
+        users = ("each user's records averaged before clipping",) * (settings.unit == "user")
+        return Report(
+            **settings._replace(steps=steps)._asdict(),
+            planned_steps=settings.steps,
+            epsilon=self.epsilon_at(steps),
+            delta=self.delta,
+            adjacency=f"{self.mechanism.sampler.adjacency} one {settings.unit}",
+            sampler=str(self.mechanism.sampler),
+            accountant=accountant.bound(events, self.delta).accountant,
+            advantage=accountant.advantage(events),
+            fixed_secret=None,
+            mechanisms=(*extras, *users, *self.mechanism.description),
+            warnings=self.warnings,
+        )
+
+    def report(self, state: OptState) -> Report:
+        """The report on the run with this state."""
+        found = self.read(state)
+        steps, bound = int(found.steps), float(found.bound)
+        clips = KINDS.get(int(found.rule) & RULE_BITS, Rule).description.format(bound)
+        extras = (
+            clips if math.isfinite(bound) else "no clipping",
+            *[f"augmentation multiplicity {found.views}"] * bool(found.views > 1),
+            *["Adam corrected for the noise"] * bool(parts(state, CorrectedAdamState)),
+        )
+        given, run = self.ledger.uncounted(found, is_final=True), self.ledger[found.key]
+        if not found.fixed_secret and run.reached > steps:  # They may be why this one was picked.
+            given = given.plus(Uncounted(run.reached - steps, 1))
+        report = dataclasses.replace(
+            self.planned(steps, extras),
+            run=keys.run_name(found.key),
+            branch=run.lender(steps),
+            fixed_secret=bool(found.fixed_secret),
+            uncounted_steps=given.steps + run.lost.steps,
+            forks=given.forks + run.lost.forks,
+        )
+        slips = [notes.SIDE_INPUT] if int(found.rule) & Note.SIDE_INPUT else []
+        if report.uncounted_steps:
+            whole = accountant.bound(list(composition.events([report])), self.delta).epsilon
+            cost = f" With them, ε is at most {round_up(whole)}, as jdp.accounting.compose gives."
+            causes = (UNCOUNTED, given.steps), (_LOST, run.lost.steps)
+            slips += [text.format(steps=count) + cost for text, count in causes if count]
+        return dataclasses.replace(report, warnings=(*report.warnings, *slips))

@@ -1,0 +1,97 @@
+"""A plan's batches: drawn by its sampler, stamped, read from the data, and counted."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
+
+from jax.sharding import NamedSharding
+
+from jdp import _processes, _slips
+from jdp._data import loading
+from jdp._data.sources import Source
+from jdp._factored.batch import Batch
+from jdp._privacy import stamps
+from jdp._privacy.account import UNCOUNTED, Account
+from jdp._privacy.mechanisms.mechanism import Settings
+from jdp._privacy.randomness import keys
+from jdp._privacy.randomness.generator import NO_NONCE
+from jdp._privacy.state import on_host
+from jdp._types import OptState
+
+_REORDERED = (
+    "The records, or their order, have changed since this run's last call of plan.batches. With "
+    "correlated noise a record's turn goes by its position, so ε does not hold if records move. "
+    "Pass the same data each time: the plan samples it at random, so it needs no shuffling."
+)
+
+
+Load = Callable[[int], Batch]
+
+
+def check_data(settings: Settings, source: Source) -> None:
+    if source.unit != (unit := settings.unit):
+        raise ValueError(
+            "A plan with unit='user' goes with data from jdp.by_user, and only with that. This "
+            f"plan has unit={unit!r}, and data is {'not ' * (unit == 'user')}grouped."
+        )
+    is_near = not settings.exact_size and 0.5 <= len(source) / settings.dataset_size <= 2
+    if len(source) != settings.dataset_size and not is_near:
+        raise ValueError(
+            f"data has {len(source)} {unit}s, but the plan has dataset_size="
+            f"{settings.dataset_size}. Make a plan for this data. With exact_size=False, "
+            "dataset_size may be a rounded or noisy figure within a factor of two."
+        )
+
+
+def loader(
+    account: Account, source: Source, state: OptState, sharding: NamedSharding | None, multiple: int
+) -> Load:
+    """Checks the data and the state, and returns a function from a step to its batch."""
+    mechanism, found = account.mechanism, on_host(state)
+    plan, length = mechanism.fingerprint, len(source)
+    _processes.check_same(plan=plan, secret=found.key, step=found.steps, length_of_data=length)
+    account.read(state)
+    check_data(mechanism.settings, source)
+    if found.steps >= mechanism.settings.steps:
+        raise RuntimeError(
+            f"This state has taken all {found.steps} steps of the plan, so its budget is spent. "
+            "One call of plan.batches covers every epoch: do not call it again for each."
+        )
+    loading.check_source(source)
+    sampler, nonce = mechanism.sampler, NO_NONCE if found.fixed_secret else keys.agreed(2)
+
+    def load(step: int) -> Batch:
+        ids = sampler.sample(found.key, step, nonce, len(source))
+        rows = sampler.rows(len(ids), len(source), multiple)
+        origin = stamps.mark(mechanism, found.key, step, nonce, ids, rows)
+        return loading.load(source, ids, origin, sharding)
+
+    return load
+
+
+class Batches(Iterator[Batch]):
+    """The batches of the steps that remain, entered in the ledger. Its length is their number."""
+
+    def __init__(self, account: Account, source: Source, state: OptState, load: Load):
+        found, ledger = on_host(state), account.ledger
+        if uncounted := ledger.uncounted(found, is_final=False).steps:
+            _slips.flag(UNCOUNTED.format(steps=uncounted))
+        if account.mechanism.noise:
+            run, glimpse = ledger[found.key], source.records.glimpse()
+            if found.steps and run.glimpse not in (None, glimpse):
+                _slips.flag(_REORDERED)
+            run.glimpse = glimpse
+        self._load = load
+        self._loan = ledger.lend(found.key, range(found.steps, account.mechanism.settings.steps))
+        weakref.finalize(self, self._loan.close)
+
+    def __len__(self) -> int:
+        return len(self._loan.steps) - self._loan.given
+
+    def __next__(self) -> Batch:
+        if not len(self):
+            self._loan.close()
+            raise StopIteration
+        batch = self._load(self._loan.steps[self._loan.given])
+        assert batch._origin is not None
+        return batch.replace(_origin=dataclasses.replace(batch._origin, on_use=self._loan.give()))

@@ -1,0 +1,126 @@
+"""Per-example gradients that are clipped and summed as they are made."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jdp import _checks
+from jdp._factored import mesh
+from jdp._factored.blocks import working_dtype
+from jdp._factored.nodes import Clipped, Slot, guard
+from jdp._gradients import inputs, losses, microbatches, per_example
+from jdp._gradients.inputs import Rows
+from jdp._gradients.layerwise import Gradients, Request, Sums
+from jdp._privacy import state as private_state
+from jdp._privacy.clipping import Clip, as_rule
+from jdp._privacy.clipping.clipped_sum import Clipper, Tally
+from jdp._privacy.clipping.rule import Group, Rule, groups_of, total_bound
+from jdp._types import Array, Examples, Function, Grads, Key, Loss, OptState, Params, PyTree
+
+
+def _bound(rule: Rule, groups: list[Group], state: OptState) -> Array:
+    if not rule.adapts:
+        return jnp.asarray(total_bound(groups), jnp.float32)
+    if state is None:
+        raise TypeError(
+            "Adaptive clipping keeps its threshold in the optimizer state: call the function as "
+            "f(params, batch, state=opt_state)."
+        )
+    return jnp.asarray(private_state.find(state).bound)
+
+
+def clipped_value_and_grad(
+    loss: Loss, clip: Clip, *, microbatch_size: int | None = None, has_aux: bool = False
+) -> Function:
+    """Like `clipped_grad`, with each example's loss.
+
+    Args:
+        loss, clip, microbatch_size, has_aux: As for `clipped_grad`.
+
+    Returns:
+        A function that gives `(losses, grads)`, or `((losses, aux), grads)` with `has_aux`.
+        Losses and auxiliary results are zero in masked rows, and are not private.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> losses, grads = jdp.clipped_value_and_grad(jnp.vdot, 1.0)(w + 1, x)
+        >>> print(losses)
+        [7.  0.5]
+    """
+    rule = as_rule(clip)
+    if isinstance(microbatch_size, str):
+        raise TypeError(
+            f"microbatch_size must be an integer, but it is {microbatch_size!r}. Only jdp.fit "
+            "takes 'auto', since it compiles the whole step."
+        )
+    size = _checks.optional_integer("microbatch_size", microbatch_size)
+
+    def value_and_grad(
+        params: Params, batch: Examples, *, key: Key | None = None, state: OptState = None
+    ) -> tuple[PyTree, Grads]:
+        inputs.check_params(params)
+        rows, origin = inputs.unpack(batch, key)
+        leaves, structure = jax.tree.flatten(params)
+        slots, groups = Slot.of(params, losses.view_count(loss)), groups_of(rule, params)
+        bound, dtype = _bound(rule, groups, state), working_dtype(*(slot.dtype for slot in slots))
+        clip = functools.partial(Clipper, rule, groups, dtype)
+        stacked = [group.members for group in groups if group.layers is not None]
+        request = Request(stacked, clip(0.0).layer, dtype) if stacked else None
+
+        def finish(own: Gradients, done: Sums, mask: Array, values: Array, bound: Array) -> PyTree:
+            sums, counts = clip(bound)(own, mask, values if done else None)
+            return [total for _, total in sorted((sums | done).items())], counts
+
+        def one_pass(rows: Rows) -> tuple[PyTree, PyTree]:
+            found = per_example.compute(loss, has_aux, params, rows, request)
+            specs = ([slot.spec for slot in slots], PartitionSpec())
+            args = found.gradients, found.sums, found.mask, found.values, bound
+            return mesh.automatically(finish, specs, *args), (found.values, found.aux)
+
+        if size is None or size >= len(rows.mask):
+            (sums, counts), (values, aux) = one_pass(rows)
+        else:
+            counts = jnp.zeros(len(Tally._fields), jnp.float32)
+            zeros = [jnp.zeros_like(leaf, dtype) for leaf in leaves], counts
+            zeros = mesh.vary(zeros, mesh.varying_axes((rows, params)))
+            (sums, counts), (values, aux) = microbatches.accumulate(one_pass, zeros, rows, size)
+
+        mark = guard()
+        nodes = (Clipped(mark, sums[s.place], bound, counts, origin, s, rule) for s in slots)
+        grads = jax.tree.unflatten(structure, nodes)
+        return ((values, aux) if has_aux else values), grads
+
+    return value_and_grad
+
+
+def clipped_grad(
+    loss: Loss, clip: Clip, *, microbatch_size: int | None = None, has_aux: bool = False
+) -> Function:
+    """Clips and sums gradients one microbatch at a time. This is jdp's gradient accumulation.
+
+    Args:
+        loss: As for `per_example_grad`.
+        clip: The same number or rule that `privatize` gets.
+        microbatch_size: The most rows, over all devices, that are in memory at once. It changes
+            neither the result nor the privacy. By default, the whole batch. Rows are shared out
+            evenly, and a microbatch that holds only padding is skipped.
+        has_aux: Whether `loss` returns a pair of the loss and something else.
+
+    Returns:
+        `f(params, batch, *, key=None, state=None)`, where `state` is the optimizer state, which
+        `Adaptive` needs. The result has a `Clipped` node for each leaf of `params`. It has no
+        noise yet: pass it to `privatize`, which adds noise once for the whole batch.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> w, x = jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.5]])
+        >>> grads = jdp.clipped_grad(jnp.vdot, 1.0, microbatch_size=1)(w, x)
+        >>> tx = jdp.privatize(clip=1.0, noise_multiplier=0, expected_batch_size=1)
+        >>> [round(v, 3) for v in tx.update(grads, tx.init(w))[0].tolist()]
+        [0.6, 1.3]
+    """
+    both = clipped_value_and_grad(loss, clip, microbatch_size=microbatch_size, has_aux=has_aux)
+    return per_example.without_value(both, has_aux)

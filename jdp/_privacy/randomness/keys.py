@@ -1,0 +1,67 @@
+"""Makes a run's secret key, from the operating system or from what the caller fixed."""
+
+import hashlib
+import itertools
+import numbers
+import os
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback, multihost_utils
+
+from jdp._types import Params, Words
+
+
+def key_from(secret: object) -> np.ndarray:
+    """The key for a secret that the user fixed. Every bit of the secret counts."""
+    if isinstance(secret, numbers.Integral) and not isinstance(secret, bool):
+        value = int(secret)
+        material = b"int" + value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+    elif isinstance(secret, bytes | bytearray) and secret:
+        material = b"bytes" + bytes(secret)
+    else:
+        raise TypeError(
+            f"secret must be an int or non-empty bytes, but it is of type {type(secret).__name__}. "
+            "Leave it out to get one from the operating system."
+        )
+    return np.frombuffer(hashlib.blake2b(material, digest_size=16).digest(), "<u4").copy()
+
+
+def _urandom(words: int) -> np.ndarray:
+    return np.frombuffer(os.urandom(4 * words), np.uint32).copy()
+
+
+def agreed(words: int) -> np.ndarray:
+    """Fresh words from the operating system, the same in every process."""
+    if jax.process_count() == 1:
+        return _urandom(words)
+    return np.asarray(multihost_utils.broadcast_one_to_all(_urandom(words)), np.uint32)
+
+
+def _key_source() -> Callable[[object], np.ndarray]:
+    """A host function that gives a new key on each call, and the same keys in every process."""
+    if jax.process_count() == 1:
+        return lambda _: _urandom(4)
+    # A callback cannot communicate, and under a jit on local devices each process runs its own.
+    with jax.core.eval_context():
+        seed, calls = agreed(4), itertools.count()
+    return lambda _: key_from(seed.tobytes() + next(calls).to_bytes(8, "little"))
+
+
+def fresh_key(params: Params) -> Words:
+    """A key from the operating system, new on each call even when the call is compiled."""
+    traced = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.core.Tracer)]
+    operand = jnp.zeros(())
+    if not traced and not isinstance(operand + 0, jax.core.Tracer):
+        return agreed(4)
+    # Depending on the parameters gives each member of a vmapped ensemble its own key.
+    for leaf in traced:
+        operand = operand + jnp.any(jax.lax.stop_gradient(leaf) != 0).astype(operand.dtype)
+    return io_callback(_key_source(), jax.ShapeDtypeStruct((4,), np.uint32), operand)
+
+
+def run_name(key: Words) -> str:
+    """A one-way name for the run with this secret. It is slow, to hinder guessing a fixed one."""
+    return hashlib.pbkdf2_hmac("sha256", key.astype("<u4").tobytes(), b"jdp run", 20_000, 16).hex()
