@@ -14,7 +14,18 @@ PAGE = Path(__file__).with_name("reference.md")
 MODULES = [jdp, jdp.accounting, jdp.autodiff, jdp.linen, jdp.nnx]
 METHODS = {
     "Batch": ["replace"],
-    "Plan": ["privatize", "batches", "spent", "report", "noise_std"],
+    "Budget": ["plan", "mean", "histogram", "quantile", "search", "report", "dp_event"],
+    "Plan": [
+        "privatize",
+        "batches",
+        "spent",
+        "report",
+        "history",
+        "history_std",
+        "noise_std",
+        "dp_event",
+    ],
+    "Progress": ["stop"],
     "Report": ["to_json", "from_json"],
 }
 HEAD = """# Reference
@@ -37,7 +48,7 @@ def public() -> Iterator[tuple[str, object]]:
 def parameters_of(value: object) -> list[inspect.Parameter]:
     """Those that users pass, without their types."""
     found = inspect.signature(value.__init__ if inspect.isclass(value) else value).parameters
-    hidden = ("self", "parent", "name")
+    hidden = ("self", "parent", "name") if inspect.isclass(value) else ("self",)
     names = [name for name in found if name not in hidden and not name.startswith("_")]
     return [found[name].replace(annotation=inspect.Parameter.empty) for name in names]
 

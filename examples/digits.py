@@ -1,6 +1,7 @@
 """Train a small Flax network on scikit-learn's handwritten digits, with differential privacy."""
 
 import argparse
+import itertools
 
 import flax.linen as nn
 import jax
@@ -41,7 +42,16 @@ def main():
         dataset_size=len(x), batch_size=256, epochs=args.epochs, epsilon=args.epsilon, delta=1e-5
     )
     optimizer = optax.sgd(optax.linear_schedule(2.0, 0.0, plan.steps))
-    result = jdp.fit(loss, params, (x, y), optimizer, plan, clip=1.0, secret=args.secret)
+    options = {"clip": 1.0, "metrics": {"loss": (0.0, 2.5)}, "secret": args.secret}
+    result = jdp.fit(loss, params, (x, y), optimizer, plan, **options)
+
+    print("Training loss, with noise, averaged over steps:")
+    curve = result.history["loss"]
+    # The stretches grow longer as the loss levels off.
+    edges = np.unique(np.round(plan.steps * np.linspace(0, 1, 8) ** 2).astype(int))
+    for start, end in itertools.pairwise(edges):
+        mean = curve[start:end].mean()
+        print(f"{start + 1:>6}–{end:<6}{mean:5.2f} {'█' * round(20 * mean)}")
 
     accuracy = np.mean(model.apply(result.params, x_test).argmax(axis=1) == y_test)
     print(f"Test accuracy: {accuracy:.1%}")

@@ -1,6 +1,7 @@
 """Differentially private training for any JAX model."""
 
 from jdp import accounting, autodiff
+from jdp._budget.budget import Budget
 from jdp._data.users import by_user
 from jdp._factored.batch import Batch
 from jdp._factored.convert import from_dense, norms, to_dense
@@ -28,6 +29,7 @@ __all__ = [
     "Audit",
     "Automatic",
     "Batch",
+    "Budget",
     "Clipped",
     "Explanation",
     "FitResult",

@@ -6,6 +6,8 @@ from typing import cast
 
 import numpy as np
 
+_LARGEST_BOUND = 1e30
+
 
 def _scalar(value: object) -> object:
     """Unwraps a concrete NumPy or JAX scalar."""
@@ -51,3 +53,19 @@ def probability(name: str, value: object, *, allow_one: bool = False) -> float:
     if not (0 < real < 1 or (allow_one and real == 1)):
         raise ValueError(f"{name} must lie in (0, 1{']' if allow_one else ')'}, but it is {real}.")
     return float(real)
+
+
+def bounds(name: str, value: object) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a pair of public limits, each a number or an array, as float64 of one shape."""
+    try:
+        low, high = np.broadcast_arrays(*(np.asarray(limit, float) for limit in value))  # type: ignore[attr-defined]
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} must be a pair (low, high), but it is {value!r}. Take the limits from what is "
+            "public, such as the range of a scale, and never from the data."
+        ) from None
+    if not (np.abs([low, high]) <= _LARGEST_BOUND).all():
+        raise ValueError(f"{name} must be finite, within ±{_LARGEST_BOUND}, but it is {value!r}.")
+    if not (low < high).all():
+        raise ValueError(f"{name} must be (low, high) with low below high, but it is {value!r}.")
+    return low, high

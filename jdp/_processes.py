@@ -44,6 +44,13 @@ def on_first(function: Callable[[], Result]) -> Result:
     return outcome["result"]
 
 
+def anywhere(flag: bool) -> bool:
+    """Whether the flag is true in some process. Every process must ask."""
+    if jax.process_count() == 1:
+        return flag
+    return bool(np.any(multihost_utils.process_allgather(np.bool_(flag))))
+
+
 def _digest(tree: PyTree) -> np.ndarray:
     state = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):

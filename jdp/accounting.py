@@ -6,14 +6,19 @@ for shuffled batches of a fixed size, whose true ε can be several times larger.
 """
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from jdp import _checks, _slips
+from jdp._budget.budget import Budget
 from jdp._privacy import composition
 from jdp._privacy.accounting import accountant
 from jdp._privacy.accounting.events import Gaussian
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report
 from jdp._training.fit import FitResult
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
 
 __all__ = ["compose", "epsilon", "noise_multiplier"]
 
@@ -69,12 +74,15 @@ def noise_multiplier(*, sampling_rate: float, epsilon: float, steps: int, delta:
     return accountant.calibrate(lambda sigma: [Gaussian(rate, sigma, steps)], epsilon, delta)
 
 
-def compose(runs: Iterable[Plan | Report | FitResult], *, delta: float | None = None) -> float:
-    """One ε for several runs on the same data, which is less than the sum of theirs.
+def compose(
+    runs: "Iterable[Plan | Budget | Report | FitResult | DpEvent]", *, delta: float | None = None
+) -> float:
+    """One ε for several releases from the same data, which is less than the sum of theirs.
 
     Args:
-        runs: Plans, which count in full, or reports or results of `fit`, which count the steps
-            that were taken, and any `uncounted_steps`. Their warnings are given again.
+        runs: Plans and budgets, which count in full; reports or results of `fit`, which count the
+            steps that were taken, and any `uncounted_steps`; and `dp_accounting.DpEvent`s, for what
+            other libraries released. The warnings in reports are given again.
         delta: The δ of the whole. By default the one that all the runs share.
 
     Returns:
@@ -83,7 +91,8 @@ def compose(runs: Iterable[Plan | Report | FitResult], *, delta: float | None = 
     Guarantee:
         Plans count as separate runs, so give branches of one run as reports. It holds if no two
         runs share a fixed secret or a batch, and their rates, multipliers and numbers of steps were
-        not chosen by looking at each other's results.
+        not chosen by looking at each other's results. An event must describe its release for adding
+        or removing one unit.
 
     Example:
         >>> import jdp
@@ -96,11 +105,20 @@ def compose(runs: Iterable[Plan | Report | FitResult], *, delta: float | None = 
     """
     if not isinstance(runs, Iterable):
         raise TypeError(f"runs must be a list of plans or reports, not a {type(runs).__name__}.")
-    given = [run if isinstance(run, Plan) else getattr(run, "report", run) for run in runs]
+    import dp_accounting
+
+    given = [run.report() if isinstance(run, Budget) else run for run in runs]
+    given = [run if isinstance(run, Plan) else getattr(run, "report", run) for run in given]
     settings = [run for run in given if isinstance(run, Plan | Report)]
-    if not given or len(settings) < len(given):
+    others = [run for run in given if isinstance(run, dp_accounting.DpEvent)]
+    if not given or len(settings) + len(others) < len(given):
         kinds = [type(run).__name__ for run in given]
-        raise TypeError(f"runs must hold plans, reports or results of fit, but it holds {kinds}.")
+        raise TypeError(
+            "runs must hold plans, reports or results of fit, or budgets or dp_accounting events, "
+            f"but it holds {kinds}."
+        )
+    if delta is None and not settings:
+        raise ValueError("Events have no δ of their own, so pass delta.")
     if len({run.unit for run in settings}) > 1:
         raise ValueError("runs mixes examples and users as the unit, so they have no one ε.")
     deltas = sorted({run.delta for run in settings})
@@ -111,4 +129,4 @@ def compose(runs: Iterable[Plan | Report | FitResult], *, delta: float | None = 
     passed_on = dict.fromkeys(warning for report in reports for warning in report.warnings)
     _slips.flag(*composition.shared_noise(reports), *passed_on)
     planned = [run.report() for run in settings if isinstance(run, Plan)]
-    return accountant.bound(list(composition.events([*planned, *reports])), delta).epsilon
+    return accountant.bound([*composition.events([*planned, *reports]), *others], delta).epsilon

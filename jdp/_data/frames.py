@@ -1,6 +1,7 @@
 """Reads data frames and their columns, from any library that Narwhals knows."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import numpy as np
@@ -25,8 +26,11 @@ def is_frame(value: object) -> bool:
     return is_arrow or dependencies.is_polars_lazyframe(value) or any(f(value) for f in kinds)
 
 
-def _columns(frame: object, name: str) -> "dict[str, nw.Series[IntoSeries]] | np.ndarray":
-    """A table's columns under their names, or the values of a single column."""
+Columns: TypeAlias = "list[tuple[Hashable, nw.Series[IntoSeries]]]"
+
+
+def columns(frame: object, name: str) -> "Columns | np.ndarray":
+    """A table's labels and columns, or the values of a single column."""
     import narwhals as nw
 
     if hasattr(frame, "__arrow_c_array__"):
@@ -41,20 +45,23 @@ def _columns(frame: object, name: str) -> "dict[str, nw.Series[IntoSeries]] | np
         raise TypeError(f"{name} is a lazy frame, which has no rows yet. Pass {name}.collect().")
     if isinstance(found, nw.Series):
         return found.to_numpy()
-    columns: dict[str, nw.Series[IntoSeries]] = {}
-    for label, column in zip(labels or found.columns, found.iter_columns(), strict=True):
-        key = f"{name}[{label!r}]"
-        columns[key + f" (column {len(columns)})" * (key in columns)] = column
-    return columns
-
-
-def as_array(frame: object, name: str) -> np.ndarray:
-    """A column as a vector, or a table as a matrix of the dtype that holds all its columns."""
-    found = _columns(frame, name)
-    if not isinstance(found, dict):
-        return leaves.as_array(found, name)
-    if not found:
+    if not found.columns:
         raise ValueError(f"{name} has no columns.")
+    return list(zip(labels or found.columns, found.iter_columns(), strict=True))
+
+
+def as_array(frame: object, name: str) -> tuple[np.ndarray, list[Hashable]]:
+    """A column as a vector, or a table as a matrix of the dtype that holds all its columns.
+
+    A table's labels come with it.
+    """
+    labelled = columns(frame, name)
+    if not isinstance(labelled, list):
+        return leaves.as_array(labelled, name), []
+    found: dict[str, nw.Series[IntoSeries]] = {}
+    for label, column in labelled:
+        key = f"{name}[{label!r}]"
+        found[key + f" (column {len(found)})" * (key in found)] = column
     matrix = np.column_stack([leaves.as_array(x.to_numpy(), key) for key, x in found.items()])
     dtype = jax.dtypes.canonicalize_dtype(matrix.dtype)
     for key, column in found.items():
@@ -67,4 +74,4 @@ def as_array(frame: object, name: str) -> np.ndarray:
                         "apart and without missing values, as in (frame[others], frame[column]), "
                         "or cast it to floats if rounding does no harm."
                     )
-    return matrix
+    return matrix, [label for label, _ in labelled]

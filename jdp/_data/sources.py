@@ -7,7 +7,7 @@ import pickle
 import random
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from jdp._data import frames, leaves
 from jdp._types import Array, Examples, Json, PyTree, PyTreeDef
 
-_LARGEST_SCAN = 2**30  # Bytes. AnyArray data up to this size is digested whole.
+_LARGEST_SCAN = 2**30  # Bytes. Array data up to this size is digested whole.
 _CHUNK = 2**24  # Bytes that are digested at a time.
 _DIGESTED_ROWS = 256
 _PROBED_ROWS = 8
@@ -31,6 +31,9 @@ class Source(abc.ABC):
 
     unit = "example"
     """What one row is."""
+
+    labels: Sequence[Hashable] = ()
+    """If the rows are those of one table, the names of its columns."""
 
     @abc.abstractmethod
     def __len__(self) -> int:
@@ -109,8 +112,11 @@ class _Array(Source):
     holds_arrays = True
 
     def __init__(self, value: object, name: str):
-        read = frames.as_array if frames.is_frame(value) else leaves.as_array
-        self._array, self._name = read(value, name), name
+        self._name = name
+        if frames.is_frame(value):
+            self._array, self.labels = frames.as_array(value, name)
+        else:
+            self._array = leaves.as_array(value, name)
         if self._array.ndim == 0:
             raise ValueError(
                 f"{name} is a scalar, but each leaf of the data needs one row for each example. "

@@ -50,6 +50,12 @@ class Users(sources.Source):
         index = index.reshape(rows.shape)
         return Records(jax.tree.map(lambda leaf: leaf[index], self._records.take(distinct)), mask)
 
+    def weights(self) -> tuple[np.ndarray, np.ndarray]:
+        """The positions of the records that are used, and weights that sum to 1 for a user."""
+        kept = np.minimum(self._counts, self.max_records)
+        slots = np.arange(len(self._order)) - np.repeat(self._starts, self._counts)
+        return self._order[slots < self.max_records], np.repeat(1 / kept, kept)
+
     @property
     def records(self) -> sources.Source:
         return self._records
@@ -140,8 +146,8 @@ def _owners(user_ids: PyTree) -> np.ndarray:
     return np.array([seen.setdefault(value, len(seen)) for value in values])
 
 
-def _plain_form(name: str | bytes) -> str:
-    """An id without what typing, spreadsheets and encodings change."""
+def plain_form(name: str | bytes) -> str:
+    """A name without what typing, spreadsheets and encodings change."""
     text = name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
     if not text.isascii():
         text = unicodedata.normalize("NFKC", text)
@@ -154,7 +160,7 @@ def _flag_lookalikes(rows: Mapping[str | bytes, int]) -> None:
     """Flags ids that may be one person's. It names rows, since ids are private."""
     forms: dict[str, list[int]] = collections.defaultdict(list)
     for name, row in rows.items():
-        forms[_plain_form(name)].append(row)
+        forms[plain_form(name)].append(row)
     if alike := [sorted(group)[:2] for group in forms.values() if len(group) > 1]:
         first, second = min(alike)
         _slips.flag(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple, NoReturn, TypeVar, cast
 
 import jax
@@ -61,6 +61,14 @@ class Slot(NamedTuple):
         return [cls(place, len(types), *kind, views) for place, kind in enumerate(types)]
 
 
+class Readings(NamedTuple):
+    """What a plan may release noisy means of. The first parameter's node carries them."""
+
+    mask: Array
+    values: dict[str, Array]
+    """[B] each: the loss, and the scalars in a dict that it returns beside it."""
+
+
 class _Advising(type):
     """JAX prints a node's class when two trees differ, as they do in a miswired optimizer."""
 
@@ -93,6 +101,7 @@ class PerExample(_NotAnArray):
     _mask: Array
     _origin: Origin | None
     _slot: Slot = dataclasses.field(metadata={"static": True})
+    _readings: Readings | None = None
 
     def __repr__(self) -> str:
         form = "dense" if self._gradient.is_dense else "factored"
@@ -123,6 +132,7 @@ class Clipped(_NotAnArray):
     _origin: Origin | None
     _slot: Slot = dataclasses.field(metadata={"static": True})
     _rule: Hashable = dataclasses.field(metadata={"static": True})
+    _readings: Readings | None = None
 
     @property
     def bound(self) -> Array:
@@ -135,6 +145,13 @@ class Clipped(_NotAnArray):
 
 Node = PerExample | Clipped
 Kind = TypeVar("Kind", bound=Node)
+
+
+def assembled(params: Params, nodes: Iterable[Kind], readings: Readings) -> Grads:
+    """The gradient tree with these nodes, one for each parameter."""
+    first, *others = nodes
+    first = dataclasses.replace(first, _readings=readings)
+    return jax.tree.unflatten(jax.tree.structure(params), [first, *others])
 
 
 def shape_of(node: Node) -> tuple[int, ...]:

@@ -23,14 +23,16 @@ from jdp._types import Array, DTypeLike
 Gradients = dict[int, Gradient]
 Sums = dict[int, Array]
 
+_SIZES = -1  # The place under which a layer's sizes leave the scan, beside its sums.
+
 
 class Request(NamedTuple):
     """What the caller would have done with each layer, had it got the gradients whole."""
 
     groups: Sequence[Sequence[int]]
     """Stacked parameters, by place, that must be finished together or not at all."""
-    finish: Callable[[Mapping[int, Gradient], Array], Sums]
-    """Takes one layer's gradients of whole groups, for the batch, and its mask."""
+    finish: Callable[[Mapping[int, Gradient], Array], tuple[Sums, Array]]
+    """From one layer's gradients of whole groups, and the mask: their sums, and sizes [B, 2]."""
     dtype: DTypeLike
 
 
@@ -92,9 +94,13 @@ class Finisher:
                 outputs = self._outputs.setdefault(sources[group[0]][0], {})
                 outputs.update({place: sources[place][1] for place in group})
         self.sums: Sums = {}
+        self.sizes: list[Array] = []
+        """For each scan, the example's largest over its layers."""
 
     def keep(self, sums: Sums) -> None:
-        self.sums |= sums
+        if sums:
+            self.sums |= sums
+            self.sizes.append(self.sums.pop(_SIZES).max(0))
 
     def finish(self, path: Path, outputs: Sequence[Value]) -> Sums:
         if path not in self._outputs:
@@ -109,6 +115,7 @@ class Finisher:
         def over_batch(mask: Array, own: Gradients, common: Sums) -> Sums:
             """Only gives the types: it is always under `vmap`, whose rule replaces it."""
             zeros = {place: jnp.zeros(g.shape, request.dtype) for place, g in own.items()}
+            zeros[_SIZES] = jnp.zeros(2, request.dtype)
             return mesh.vary(zeros, mesh.varying_axes((mask, own, common)))
 
         @over_batch.def_vmap
@@ -121,8 +128,8 @@ class Finisher:
                 return array if has_rows else jnp.broadcast_to(array, (rows, *array.shape))
 
             own = jax.tree.map(with_rows, own, mapped[1])
-            sums = request.finish(joined(own, common, firsts), mask)
-            axes = mesh.varying_axes((mask, own, common))
-            return mesh.vary(sums, axes), dict.fromkeys(sums, False)
+            sums, sizes = request.finish(joined(own, common, firsts), mask)
+            found = mesh.vary(sums | {_SIZES: sizes}, mesh.varying_axes((mask, own, common)))
+            return found, {place: place == _SIZES for place in found}
 
         return over_batch(self._mask, own, common)

@@ -1,13 +1,17 @@
 """Losses that average over several records or views before anything is clipped."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 
 from jdp import _checks
+from jdp._factored import mesh
 from jdp._factored.batch import Records
+from jdp._factored.nodes import Readings
+from jdp._gradients.inputs import Rows
 from jdp._types import Array, Example, Key, Loss, Params, PyTree
 
 
@@ -56,6 +60,66 @@ def average_views(loss: Loss, views: int) -> Loss:
 
 def view_count(loss: Loss) -> int:
     return loss.count if isinstance(loss, _Views) else 1
+
+
+def _inside_views(change: Callable[[Loss], Loss], loss: Loss) -> Loss:
+    if isinstance(loss, _Views):
+        return _Views(_inside_views(change, loss.loss), loss.count)
+    return change(loss)
+
+
+def of_one_view(loss: Loss) -> tuple[Loss, int]:
+    """The function that the user wrote, and how many `average_views` lie around it."""
+    depth = 0
+    while isinstance(loss, _Views):
+        loss, depth = loss.loss, depth + 1
+    return loss, depth
+
+
+def at_step(loss: Loss, step: Array) -> Loss:
+    return _inside_views(lambda own: functools.partial(own, step=step), loss)
+
+
+def as_pair(loss: Loss) -> Loss:
+    """The loss, with an empty dict beside it if it returns nothing else."""
+
+    def call(own: Loss, *args: PyTree) -> PyTree:
+        result = own(*args)
+        if not isinstance(result, tuple | list):
+            return result, {}
+        if len(result) != 2 or not isinstance(result[1], Mapping):
+            raise TypeError(
+                "With metrics, loss must return a scalar, or a pair of it and a dict such as "
+                f"{{'accuracy': ...}}, but it returned {_describe(result)}."
+            )
+        return result
+
+    return _inside_views(lambda own: functools.partial(call, own), loss)
+
+
+def readings(loss: Loss, rows: Rows, values: Array, aux: PyTree) -> Readings:
+    """Each row's loss and named scalars, averaged over its views and records as the loss is."""
+    records = rows.examples.mask if isinstance(rows.examples, Records) else None
+    axes = 1 + (records is not None)
+
+    def is_scalar(x: object) -> bool:
+        if not isinstance(x, Array) or x.ndim != axes + of_one_view(loss)[1]:
+            return False
+        return any(jnp.issubdtype(x.dtype, kind) for kind in (bool, jnp.integer, jnp.floating))
+
+    def mean(records: Array | None, x: Array) -> Array:
+        x = x.astype(jnp.float32).mean(tuple(range(axes, x.ndim)))
+        if records is None:
+            return x
+        return jnp.where(records, x, 0).sum(1) / jnp.maximum(records.sum(1, dtype=x.dtype), 1)
+
+    def means(records: Array | None, found: dict[str, Array]) -> dict[str, Array]:
+        return {name: mean(records, x) for name, x in found.items()}
+
+    entries = aux.items() if isinstance(aux, Mapping) else ()
+    if found := {name: x for name, x in entries if isinstance(name, str) and is_scalar(x)}:
+        found = mesh.automatically(means, mesh.row_spec(rows), records, found)
+    return Readings(rows.mask, found | {"loss": values})
 
 
 def _takes_batches(loss: Loss, params: Params, example: Example, *key: Key) -> bool:

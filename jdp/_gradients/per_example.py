@@ -8,7 +8,7 @@ import jax
 
 from jdp._factored import mesh
 from jdp._factored.convert import zero_masked
-from jdp._factored.nodes import PerExample, Slot, guard
+from jdp._factored.nodes import PerExample, Slot, assembled, guard
 from jdp._gradients import compat, inputs, losses, meshes, pack
 from jdp._gradients.inputs import Rows
 from jdp._gradients.interpreter import interpret
@@ -30,6 +30,8 @@ class Result(NamedTuple):
     """By the parameter's place, for all that are not in `sums`."""
     sums: Sums
     """What a `Request` has finished."""
+    sizes: list[Array]
+    """What it found for each row."""
     reasons: dict[int, str]
 
 
@@ -45,7 +47,7 @@ class _Notes:
 def _one_example(
     grad: Function, request: Request | None, notes: _Notes, params: Params, row: Rows
 ) -> PyTree:
-    """Returns (gradients, (loss, aux)), and what has no example axis: common parts and sums."""
+    """Returns (gradients, (loss, aux, sizes)), and what has no example axis: common parts, sums."""
     program = compat.trace(grad, params, row.examples, row.keys)
     meshes.check_isolated(program, (row.examples, row.keys))
 
@@ -60,7 +62,7 @@ def _one_example(
                 gradients[place], notes.reasons[place] = pack.gradient(output)
         results, _ = program.structure.unflatten([output.array for output in outputs])
         gradients, common = split_common(gradients)
-        return (gradients, results), (common, sums)
+        return (gradients, (*results, layers.sizes if layers else [])), (common, sums)
 
     # Tracing once more drops the dense values that nothing reads, also outside jit.
     final = compat.trace(rewritten, params, row)
@@ -82,15 +84,15 @@ def compute(
     def mapped(grad: Function, params: Params, rows: Rows) -> PyTree:
         one = jax.vmap(functools.partial(_one_example, grad, request, notes), (None, 0), (0, None))
         (own, results), (common, sums) = one(params, rows)
-        value, aux = jax.tree.map(functools.partial(zero_masked, rows.mask), results)
+        value, aux, sizes = jax.tree.map(functools.partial(zero_masked, rows.mask), results)
         gradients = joined(mesh.split_rows(own, row_spec), common, notes.firsts)
-        return (value, aux, rows.mask), (gradients, sums)
+        return (value, aux, rows.mask), (gradients, sums, sizes)
 
     def run(grad: Function) -> Result:
         # The factors stay as the compiler has them: a spec would gather those of a split weight.
         function = functools.partial(mapped, grad)
         (value, aux, mask), rest = mesh.automatically(function, (row_spec, None), params, rows)
-        return Result(value, aux, mask, rest[0], rest[1], notes.reasons)
+        return Result(value, aux, mask, rest[0], rest[1], rest[2], notes.reasons)
 
     try:
         return run(grad)
@@ -125,7 +127,8 @@ def per_example_value_and_grad(loss: Loss, *, has_aux: bool = False) -> GradFunc
         result = compute(loss, has_aux, params, rows)
         mark, slots = guard(len(result.mask)), Slot.of(params, losses.view_count(loss))
         nodes = (PerExample(mark, result.gradients[s.place], result.mask, origin, s) for s in slots)
-        grads = jax.tree.unflatten(jax.tree.structure(params), nodes)
+        readings = losses.readings(loss, rows._replace(mask=result.mask), result.values, result.aux)
+        grads = assembled(params, nodes, readings)
         return ((result.values, result.aux) if has_aux else result.values), grads
 
     return value_and_grad

@@ -1,9 +1,13 @@
 """What a run under a plan has spent, read from its state and from the plan's ledger."""
 
+import abc
 import dataclasses
 import math
+from collections.abc import Sequence
 
-from jdp._privacy import composition, notes
+import numpy as np
+
+from jdp._privacy import composition, metrics, notes
 from jdp._privacy.accounting import accountant
 from jdp._privacy.adam import CorrectedAdamState
 from jdp._privacy.clipping.rule import KINDS, Rule
@@ -21,10 +25,27 @@ UNCOUNTED = (
     "were only read far ahead cost nothing."
 )
 _LOST = (
-    "A callback read parameters from up to {steps} steps that were then lost in a crash and taken "
-    "again with new noise. ε does not cover what it saw of them: discard what it made from them, "
-    "or count them too."
+    "A callback or the bar read parameters or metrics from up to {steps} steps that were then lost "
+    "in a crash and taken again with new noise. ε does not cover what it saw of them: discard what "
+    "it made from them, or count them too."
 )
+
+
+class Sponsor(abc.ABC):
+    """A budget that pays for a plan's runs, and so must hear of each."""
+
+    is_hidden = False
+    """Whether the run is one of a search, of which nothing may be shown or saved."""
+    released: Sequence[np.ndarray] = ()
+    """Statistics that it has paid for, which a loss may therefore close over."""
+
+    @abc.abstractmethod
+    def admit(self, state: PrivatizeState) -> None:
+        """Counts the run that is about to step from this state, or raises. Every process calls."""
+
+    @abc.abstractmethod
+    def vouch(self, report: Report) -> Report:
+        """Takes note of a run's report, and returns the one to give out."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +56,7 @@ class Account:
     epsilon: float
     delta: float
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
+    sponsor: Sponsor | None = None
 
     def epsilon_at(self, steps: int) -> float:
         return min(accountant.bound(self.mechanism.events(steps), self.delta).epsilon, self.epsilon)
@@ -68,14 +90,15 @@ class Account:
             )
         return found
 
-    def planned(self, steps: int, extras: tuple[str, ...] = ()) -> Report:
-        """The report on the first steps of any run."""
-        settings, events = self.mechanism.settings, self.mechanism.events(steps)
+    def planned(self, steps: int, extras: tuple[str, ...] = (), stopped: bool = False) -> Report:
+        """The report on the first steps of any run. One that was `stopped` costs them all."""
+        settings = self.mechanism.settings
+        events = self.mechanism.events(charged := settings.steps if stopped else steps)
         users = ("each user's records averaged before clipping",) * (settings.unit == "user")
         return Report(
             **settings._replace(steps=steps)._asdict(),
             planned_steps=settings.steps,
-            epsilon=self.epsilon_at(steps),
+            epsilon=self.epsilon_at(charged),
             delta=self.delta,
             adjacency=f"{self.mechanism.sampler.adjacency} one {settings.unit}",
             sampler=str(self.mechanism.sampler),
@@ -84,23 +107,26 @@ class Account:
             fixed_secret=None,
             mechanisms=(*extras, *users, *self.mechanism.description),
             warnings=self.warnings,
+            stopped=stopped and steps < settings.steps,
         )
 
-    def report(self, state: OptState) -> Report:
-        """The report on the run with this state."""
+    def report(self, state: OptState, warnings: Sequence[str] = ()) -> Report:
+        """The report on the run with this state, with any further warnings."""
         found = self.read(state)
         steps, bound = int(found.steps), float(found.bound)
         clips = KINDS.get(int(found.rule) & RULE_BITS, Rule).description.format(bound)
+        measured = metrics.names(state)
         extras = (
             clips if math.isfinite(bound) else "no clipping",
             *[f"augmentation multiplicity {found.views}"] * bool(found.views > 1),
             *["Adam corrected for the noise"] * bool(parts(state, CorrectedAdamState)),
+            *[f"noisy metrics ({', '.join(measured)}), paid from ε"] * bool(measured),
         )
         given, run = self.ledger.uncounted(found, is_final=True), self.ledger[found.key]
         if not found.fixed_secret and run.reached > steps:  # They may be why this one was picked.
             given = given.plus(Uncounted(run.reached - steps, 1))
         report = dataclasses.replace(
-            self.planned(steps, extras),
+            self.planned(steps, extras, bool(int(found.rule) & Note.STOPPED)),
             run=keys.run_name(found.key),
             branch=run.lender(steps),
             fixed_secret=bool(found.fixed_secret),
@@ -113,4 +139,5 @@ class Account:
             cost = f" With them, ε is at most {round_up(whole)}, as jdp.accounting.compose gives."
             causes = (UNCOUNTED, given.steps), (_LOST, run.lost.steps)
             slips += [text.format(steps=count) + cost for text, count in causes if count]
-        return dataclasses.replace(report, warnings=(*report.warnings, *slips))
+        report = dataclasses.replace(report, warnings=(*report.warnings, *slips, *warnings))
+        return self.sponsor.vouch(report) if self.sponsor else report

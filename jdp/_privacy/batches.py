@@ -29,18 +29,7 @@ Load = Callable[[int], Batch]
 
 
 def check_data(settings: Settings, source: Source) -> None:
-    if source.unit != (unit := settings.unit):
-        raise ValueError(
-            "A plan with unit='user' goes with data from jdp.by_user, and only with that. This "
-            f"plan has unit={unit!r}, and data is {'not ' * (unit == 'user')}grouped."
-        )
-    is_near = not settings.exact_size and 0.5 <= len(source) / settings.dataset_size <= 2
-    if len(source) != settings.dataset_size and not is_near:
-        raise ValueError(
-            f"data has {len(source)} {unit}s, but the plan has dataset_size="
-            f"{settings.dataset_size}. Make a plan for this data. With exact_size=False, "
-            "dataset_size may be a rounded or noisy figure within a factor of two."
-        )
+    settings.check_data("plan", source.unit, "data", len(source), "Make a plan for this data.")
 
 
 def loader(
@@ -81,7 +70,7 @@ class Batches(Iterator[Batch]):
             if found.steps and run.glimpse not in (None, glimpse):
                 _slips.flag(_REORDERED)
             run.glimpse = glimpse
-        self._load = load
+        self._load, self._sponsor, self._first = load, account.sponsor, found
         self._loan = ledger.lend(found.key, range(found.steps, account.mechanism.settings.steps))
         weakref.finalize(self, self._loan.close)
 
@@ -92,6 +81,10 @@ class Batches(Iterator[Batch]):
         if not len(self):
             self._loan.close()
             raise StopIteration
+        # A new state's first batch may be only a peek, to compile with or to explain.
+        if self._sponsor and (self._first.steps or self._loan.given or len(self) == 1):
+            self._sponsor.admit(self._first)
+            self._sponsor = None
         batch = self._load(self._loan.steps[self._loan.given])
         assert batch._origin is not None
         return batch.replace(_origin=dataclasses.replace(batch._origin, on_use=self._loan.give()))

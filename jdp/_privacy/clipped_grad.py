@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 from jdp import _checks
 from jdp._factored import mesh
 from jdp._factored.blocks import working_dtype
-from jdp._factored.nodes import Clipped, Slot, guard
+from jdp._factored.nodes import Clipped, Slot, assembled, guard
 from jdp._gradients import inputs, losses, microbatches, per_example
 from jdp._gradients.inputs import Rows
 from jdp._gradients.layerwise import Gradients, Request, Sums
@@ -63,21 +63,21 @@ def clipped_value_and_grad(
     ) -> tuple[PyTree, Grads]:
         inputs.check_params(params)
         rows, origin = inputs.unpack(batch, key)
-        leaves, structure = jax.tree.flatten(params)
+        leaves = jax.tree.leaves(params)
         slots, groups = Slot.of(params, losses.view_count(loss)), groups_of(rule, params)
         bound, dtype = _bound(rule, groups, state), working_dtype(*(slot.dtype for slot in slots))
         clip = functools.partial(Clipper, rule, groups, dtype)
         stacked = [group.members for group in groups if group.layers is not None]
         request = Request(stacked, clip(0.0).layer, dtype) if stacked else None
 
-        def finish(own: Gradients, done: Sums, mask: Array, values: Array, bound: Array) -> PyTree:
-            sums, counts = clip(bound)(own, mask, values if done else None)
+        def finish(own: Gradients, done: Sums, mask: Array, sizes: PyTree, bound: Array) -> PyTree:
+            sums, counts = clip(bound)(own, mask, sizes)
             return [total for _, total in sorted((sums | done).items())], counts
 
         def one_pass(rows: Rows) -> tuple[PyTree, PyTree]:
             found = per_example.compute(loss, has_aux, params, rows, request)
             specs = ([slot.spec for slot in slots], PartitionSpec())
-            args = found.gradients, found.sums, found.mask, found.values, bound
+            args = found.gradients, found.sums, found.mask, found.sizes, bound
             return mesh.automatically(finish, specs, *args), (found.values, found.aux)
 
         if size is None or size >= len(rows.mask):
@@ -90,7 +90,7 @@ def clipped_value_and_grad(
 
         mark = guard()
         nodes = (Clipped(mark, sums[s.place], bound, counts, origin, s, rule) for s in slots)
-        grads = jax.tree.unflatten(structure, nodes)
+        grads = assembled(params, nodes, losses.readings(loss, rows, values, aux))
         return ((values, aux) if has_aux else values), grads
 
     return value_and_grad

@@ -1,11 +1,28 @@
 """What several runs cost together, when some may be branches of one."""
 
 import collections
+import math
 from collections.abc import Iterator, Sequence
 
-from jdp._privacy.accounting.events import Event
+from jdp._privacy.accounting.events import Event, Gaussian, as_dp_event
 from jdp._privacy.mechanisms.mechanism import Settings, pick
 from jdp._privacy.report import Report
+
+SEARCHES = {"logarithmic": 0, "geometric": 1, "poisson": math.inf}
+"""Distributions of the number of runs in a search, with dp-accounting's shape for each."""
+
+
+def project(
+    run: list[Event], runs: int, search: str | None, statistics_noise: float | None
+) -> list[Event]:
+    """The events of equal runs, or of the best of a random number, and of any statistics."""
+    reserve: list[Event] = [Gaussian(1.0, statistics_noise, 1)] if statistics_noise else []
+    if search is None:
+        return run * runs + reserve
+    import dp_accounting
+
+    best = dp_accounting.dp_event.RepeatAndSelectDpEvent(as_dp_event(run), runs, SEARCHES[search])
+    return [best, *reserve]
 
 
 def events(reports: Sequence[Report]) -> Iterator[Event]:
@@ -14,7 +31,8 @@ def events(reports: Sequence[Report]) -> Iterator[Event]:
     for report in reports:
         settings = Settings.of(report)._replace(steps=report.planned_steps)
         mechanism = pick(settings)
-        yield from mechanism.events(report.steps)
+        run = mechanism.events(report.planned_steps if report.stopped else report.steps)
+        yield from project(run, report.runs, report.search, report.statistics_noise)
         if report.forks:  # Stretches cost the most if all but one are a single step long.
             yield from mechanism.events(report.uncounted_steps - report.forks + 1)
             yield from mechanism.events(1) * (report.forks - 1)

@@ -3,22 +3,28 @@
 import dataclasses
 import math
 from fractions import Fraction
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import optax
 from jax.sharding import NamedSharding
 
 from jdp import _checks, _slips
 from jdp._data import loading, sources
-from jdp._privacy import batches, notes, transform
+from jdp._privacy import batches, metrics, notes, transform
 from jdp._privacy.account import Account
 from jdp._privacy.accounting import accountant
+from jdp._privacy.accounting.events import as_dp_event
 from jdp._privacy.clipping import Clip, as_rule
 from jdp._privacy.clipping.rule import groups_of, total_bound
 from jdp._privacy.mechanisms.banded import best_bands
 from jdp._privacy.mechanisms.mechanism import Settings, calibrated, pick
+from jdp._privacy.metrics import INFLATION, Bounds, History, Metrics
 from jdp._privacy.report import Report
+from jdp._privacy.state import Note
 from jdp._types import AxisNames, OptState, Params, Secret
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
 
 
 def _one_of(**pair: object) -> None:
@@ -156,7 +162,12 @@ class Plan(_Accounted):
         _slips.flag(*self._account.warnings)
 
     def privatize(
-        self, clip: Clip, *, secret: Secret = None, axis_name: AxisNames = None
+        self,
+        clip: Clip,
+        *,
+        secret: Secret = None,
+        axis_name: AxisNames = None,
+        metrics: Bounds | None = None,
     ) -> optax.GradientTransformationExtraArgs:
         """`jdp.privatize` with this plan's noise and divisor, for this plan's batches only.
 
@@ -167,6 +178,8 @@ class Plan(_Accounted):
             clip: A number or a rule, as for `jdp.privatize`.
             secret: Fixes the batches and the noise, for experiments.
             axis_name: Inside `shard_map`, the axis or axes that the batch is split along.
+            metrics: Public `(low, high)` bounds by name, as for `fit`. The values come with the
+                gradients, and `history` reads their noisy means.
 
         Returns:
             An optax transformation, to put first in `optax.chain`. Its state holds the secret.
@@ -180,8 +193,8 @@ class Plan(_Accounted):
             >>> plan.report(state).steps
             1
         """
-        noise = self.noise_multiplier, self.batch_size
-        return transform.transformation(as_rule(clip), *noise, secret, axis_name, self._account)
+        release = as_rule(clip), self.noise_multiplier, self.batch_size, secret, axis_name
+        return transform.transformation(*release, self._account, Metrics.parse(metrics))
 
     def batches(
         self,
@@ -226,7 +239,8 @@ class Plan(_Accounted):
             state: The whole optimizer state, or a `TrainState` or `nnx.Optimizer` that holds it.
 
         Returns:
-            ε at the plan's δ.
+            ε at the plan's δ. If you end a run because of what it has released, such as its
+            metrics or its parameters' score, the ε to state is the whole plan's.
 
         Example:
             >>> import jax.numpy as jnp, jdp
@@ -235,18 +249,83 @@ class Plan(_Accounted):
             >>> plan.spent(state)
             0.0
         """
-        found = self._account.read(state)
-        if self._account.ledger.uncounted(found, is_final=True).steps:
+        account = self._account
+        found = account.read(state)
+        is_plain = not (account.sponsor or int(found.rule) & Note.STOPPED)
+        if not is_plain or account.ledger.uncounted(found, is_final=True).steps:
             return self.report(state).epsilon
         _slips.flag(*notes.for_operator(int(found.rule)).values())
-        return self._account.epsilon_at(int(found.steps))
+        return account.epsilon_at(int(found.steps))
 
-    def noise_std(self, clip: Clip, params: Params = None) -> float:
+    def history(self, state: OptState) -> History:
+        """The noisy metrics of a run under `privatize(clip, metrics=...)`. They may be published.
+
+        Args:
+            state: The whole optimizer state, or a `TrainState` or `nnx.Optimizer` that holds it.
+
+        Returns:
+            For each name, and for "clipped" and "dropped", an array with a value for each step.
+
+        Example:
+            >>> import jax.numpy as jnp, jdp
+            >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+            >>> tx, w = plan.privatize(1.0, metrics={"loss": (0, 3)}), jnp.zeros(2)
+            >>> batch = next(plan.batches(jnp.ones((100, 2)), state := tx.init(w)))
+            >>> update, state = tx.update(jdp.per_example_grad(jnp.vdot)(w, batch), state)
+            >>> plan.history(state)["loss"].shape
+            (1,)
+        """
+        if not (found := metrics.history(state, int(self._account.read(state).steps))):
+            raise ValueError("This run has no metrics: use plan.privatize(clip, metrics={...}).")
+        return found
+
+    def history_std(self, metrics: Bounds) -> dict[str, float]:
+        """The noise in one step's metrics. A mean over n steps has 1/√n of it.
+
+        Args:
+            metrics: The bounds that the run has. A plan with correlated noise is refused.
+
+        Returns:
+            Its standard deviation, by name. It leaves out the error of a batch as a sample.
+
+        Example:
+            >>> import jdp
+            >>> plan = jdp.Plan(
+            ...     dataset_size=10_000, batch_size=500, steps=2, noise_multiplier=2, delta=1e-5
+            ... )
+            >>> round(plan.history_std({"loss": (0, 3)})["loss"], 3)
+            0.053
+        """
+        found = Metrics.parse(metrics)
+        if found is None or self._account.mechanism.noise:
+            raise ValueError("history_std needs metrics, and a plan whose noise is not correlated.")
+        std = found.deviation(self.noise_multiplier) / self.batch_size
+        return {name: std * (high - low) for name, low, high in found.bounds}
+
+    def dp_event(self) -> "DpEvent":
+        """The whole plan as an event, for other libraries' accountants.
+
+        Returns:
+            A `dp_accounting.DpEvent`, for adding or removing one unit. It is of ideal Gaussian
+            noise, and leaves out the little that `epsilon` charges for the noise's finite reach.
+
+        Example:
+            >>> import dp_accounting, jdp
+            >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+            >>> round(dp_accounting.pld.PLDAccountant().compose(plan.dp_event()).get_epsilon(1e-5))
+            3
+        """
+        return as_dp_event(self._account.mechanism.events(self.steps))
+
+    def noise_std(
+        self, clip: Clip, params: Params = None, *, metrics: Bounds | None = None
+    ) -> float:
         """The noise in each entry of an update, for `corrected_adam`.
 
         Args:
             clip: A number or a rule. `Adaptive`, and a plan with correlated noise, are refused.
             params: The parameters, which `PerLayer` needs in order to count the layers.
+            metrics: Those of the run, if it has any, since they raise the noise by 2%.
 
         Returns:
             Its standard deviation.
@@ -265,7 +344,7 @@ class Plan(_Accounted):
                 "With adaptive clipping or bands > 1 the noise has no one standard deviation, so "
                 "corrected_adam's analysis does not apply. Use optax.adam."
             )
-        bound = total_bound(groups_of(rule, params))
+        bound = total_bound(groups_of(rule, params)) * (INFLATION if Metrics.parse(metrics) else 1)
         return self.noise_multiplier and self.noise_multiplier * bound / self.batch_size
 
     def report(self, state: OptState = None) -> Report:

@@ -12,7 +12,7 @@ from jdp._types import Json
 
 _FORMAT = 1
 
-_NOT_COVERED = (
+NOT_COVERED = (
     "tuning settings on the same data, and other runs on it",
     "losses, norms and anything else computed from the data without noise",
     "checkpoints and optimizer state, which hold the secret",
@@ -30,7 +30,7 @@ def round_up(value: float, digits: int = 3) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Report:
-    """What a run guarantees. Print it, show it in a notebook, or store `to_json()`.
+    """What a run or a budget guarantees. Print it, show it in a notebook, or store `to_json()`.
 
     Nothing in it comes from the data without noise, so it may be published with the parameters.
 
@@ -46,6 +46,10 @@ class Report:
         branch: A name for the call of `plan.batches` that gave the last batch, if that is known.
         uncounted_steps: Steps that may have been released, which `steps` and `epsilon` leave out.
         forks: The number of separate stretches that those steps lie in.
+        stopped: Whether `Progress.stop` ended the run, so that `epsilon` is the whole plan's.
+        runs, search: A budget's number of runs, and their distribution if that is only its mean.
+            A budget's `epsilon` includes its `uncounted_steps`.
+        statistics_noise: The multiplier of the Gaussian release that a budget's statistics share.
 
     Example:
         >>> import jdp
@@ -71,13 +75,17 @@ class Report:
     fixed_secret: bool | None
     mechanisms: tuple[str, ...]
     warnings: tuple[str, ...]
-    not_covered: tuple[str, ...] = _NOT_COVERED
+    not_covered: tuple[str, ...] = NOT_COVERED
     run: str | None = dataclasses.field(default=None, compare=False)
     branch: str | None = dataclasses.field(default=None, compare=False)
     uncounted_steps: int = 0
     forks: int = 0
     exact_size: bool = True
     noise: str = "independent"
+    stopped: bool = False
+    runs: int = 1
+    search: str | None = None
+    statistics_noise: float | None = None
 
     def to_json(self) -> str:
         """The report as text to store.
@@ -125,6 +133,19 @@ class Report:
         figures = f"ε = {round_up(self.epsilon)} at δ = {round_up(self.delta)}"
         return f"{verdict}{planned}: {figures}{caveat}"
 
+    def _steps(self) -> str:
+        steps = f"{self.steps:,} of {self.planned_steps:,}"
+        if self.search:
+            runs = f"a {self.search} number of runs, {self.runs:,} on average"
+            return f"up to {self.planned_steps:,} in each of {runs}, of which only the best is seen"
+        if self.runs > 1:
+            return f"up to {self.planned_steps:,} in each of {self.runs:,} runs"
+        if self.stopped:
+            return f"{steps}: it was stopped early, and ε is that of them all"
+        if 0 < self.steps < self.planned_steps:
+            return f"{steps}. If it ended here for what it released, state the whole plan's ε."
+        return steps
+
     def _rows(self) -> list[tuple[str, str]]:
         secret = {
             None: "not drawn yet",
@@ -145,12 +166,16 @@ class Report:
             )
         else:
             size = f"about {self.dataset_size:,} (a public figure, not the exact number)"
+        reserve = (
+            f"together at most one Gaussian release, multiplier {self.statistics_noise or 0:.6g}"
+        )
         return [
             ("Unit", f"one {self.unit}, of {size}"),
             ("Adjacency", self.adjacency),
             ("Sampler", f"{self.sampler}, {self.batch_size:,} {self.unit}s a step on average"),
-            ("Steps", f"{self.steps:,} of {self.planned_steps:,}"),
+            ("Steps", self._steps()),
             ("Noise", f"Gaussian, multiplier {self.noise_multiplier:.12g}"),
+            *([("Statistics", reserve)] if self.statistics_noise else []),
             *([("Mechanisms", "; ".join(self.mechanisms))] if self.mechanisms else []),
             ("Accountant", self.accountant),
             ("Risk", risk),

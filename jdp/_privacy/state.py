@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jdp import _processes
-from jdp._types import Array, OptState, Words
+from jdp._types import Array, OptState, PyTree, Words
 
 Part = TypeVar("Part")
 
@@ -30,6 +30,9 @@ class Note(enum.IntFlag):
     """An example's gradient was zero."""
     MOVED = 1 << 20
     """An example's gradient was not zero."""
+    # This one is public again.
+    STOPPED = 1 << 21
+    """The run was ended early, perhaps for what it had released."""
 
 
 RULE_BITS = Note.SIDE_INPUT.value - 1
@@ -85,15 +88,24 @@ def find(state: OptState) -> PrivatizeState:
     return PrivatizeState._make(next(iter(jax.tree.leaves(field)), None) for field in found[0])
 
 
+def noted(state: OptState, note: Note) -> OptState:
+    """The optimizer state, with one more note."""
+
+    def add(part: PyTree) -> PyTree:
+        is_own = isinstance(part, PrivatizeState)
+        return part._replace(rule=part.rule | note.value) if is_own else part
+
+    return jax.tree.map(add, state, is_leaf=lambda part: isinstance(part, PrivatizeState))
+
+
 def on_host(state: OptState) -> PrivatizeState:
     """Like `find`, with NumPy arrays and without the history."""
 
     def fetch(array: Array) -> np.ndarray:
         if isinstance(array, jax.core.Tracer):
             raise TypeError("A plan reads the optimizer state on the host: call it outside jit.")
-        return _processes.local_value(
-            array
-        ).copy()  # A view would keep the buffer from being donated.
+        # A view would keep the buffer from being donated.
+        return _processes.local_value(array).copy()
 
     found = jax.tree.map(fetch, find(state)._replace(history=None))
     if found.key.shape != (4,) or found.key.dtype != np.uint32:

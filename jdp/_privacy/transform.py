@@ -20,6 +20,7 @@ from jdp._privacy.account import Account
 from jdp._privacy.clipping import Clip, as_rule
 from jdp._privacy.clipping.clipped_sum import Clipper, Tally
 from jdp._privacy.clipping.rule import LARGEST, SMALLEST, Rule, groups, groups_of, total_bound
+from jdp._privacy.metrics import INFLATION, Meter, Metrics
 from jdp._privacy.randomness import keys, normal
 from jdp._privacy.randomness.generator import NO_NONCE, Stream
 from jdp._privacy.randomness.threefry import Threefry
@@ -35,23 +36,26 @@ from jdp._types import (
     Words,
 )
 
+State = PrivatizeState | tuple[PrivatizeState, Meter]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Release:
-    """A Gaussian release of the clipped sum and, if the rule adapts, of the votes."""
+    """One Gaussian release of the clipped sum, any votes on its threshold, and any metrics."""
 
     rule: Rule
     noise_multiplier: float
     batch_size: float
     axis_name: AxisNames
     account: Account | None
+    metrics: Metrics | None
     key: np.ndarray | None = dataclasses.field(repr=False)
 
     def shares(self) -> tuple[float, float]:
         """The gradient's noise multiplier, and the deviation of the noise on the votes."""
-        sigma = self.noise_multiplier
+        sigma, room = self.noise_multiplier, INFLATION if self.metrics else 1
         if not (self.rule.adapts and sigma):
-            return sigma, 0.0
+            return room * sigma, 0.0
         votes = self.rule.vote_noise(sigma, self.batch_size)
         if 2 * votes <= sigma:
             raise ValueError(
@@ -59,9 +63,9 @@ class _Release:
                 f"budget. At noise_multiplier={sigma:.4g} it must exceed {sigma / 2:.4g}; leave it "
                 "out for a good value."
             )
-        return (sigma**-2 - (2 * votes) ** -2) ** -0.5, votes
+        return room * (sigma**-2 - (2 * votes) ** -2) ** -0.5, room * votes
 
-    def init(self, params: Params) -> PrivatizeState:
+    def init(self, params: Params) -> State:
         plan = self.account.mechanism if self.account else None
         strategy = history = None
         if plan and (noise := plan.noise):
@@ -71,7 +75,7 @@ class _Release:
         key = keys.fresh_key(params) if self.key is None else self.key
         if self.account and isinstance(key, np.ndarray):
             self.account.ledger.begin(key)
-        return PrivatizeState(
+        state = PrivatizeState(
             key=jnp.array(key),
             steps=jnp.zeros((), jnp.int32),
             refused=jnp.zeros((), jnp.int32),
@@ -83,10 +87,15 @@ class _Release:
             strategy=strategy,
             history=history,
         )
+        if not (plan and self.metrics):
+            return state
+        copies = plan.noise.copies if plan.noise else None
+        return state, self.metrics.meter(plan.settings.steps, copies)
 
     def update(
-        self, updates: Grads, state: PrivatizeState, params: Params = None, **extra: object
-    ) -> tuple[Params, PrivatizeState]:
+        self, updates: Grads, state: State, params: Params = None, **extra: object
+    ) -> tuple[Params, State]:
+        state, meter = wiring.split_state(state, self.metrics)
         nodes, structure = wiring.nodes_of(updates, self.rule)
         wiring.check_wrappers()
         wiring.check_history(nodes, state.history)
@@ -104,8 +113,9 @@ class _Release:
         # Only explicit axes say which leaves are split alike.
         layouts = range(len(nodes)) if mesh.has_automatic_axes(nodes) else specs
         release = functools.partial(self._release, structure, axes, layouts)
-        leaves, state = mesh.automatically(release, (specs, state_specs), nodes, state)
-        return structure.unflatten(leaves), state
+        all_specs = specs, state_specs, PartitionSpec()
+        leaves, state, meter = mesh.automatically(release, all_specs, nodes, state, meter)
+        return structure.unflatten(leaves), (state, meter) if meter else state
 
     def _sums(
         self, structure: PyTreeDef, nodes: list[Node], state: PrivatizeState
@@ -131,8 +141,9 @@ class _Release:
         layouts: Sequence[Hashable],
         state: PrivatizeState,
         nonce: Words,
-    ) -> tuple[list[Array], tuple[Array, ...] | None]:
-        """Noise for a multiplier and a bound of one, and the next history."""
+        past: tuple[Array, ...],
+    ) -> tuple[list[Array], tuple[Array, ...]]:
+        """Noise for a multiplier and a bound of one, and the next history if it keeps one."""
         plan = self.account.mechanism if self.account else None
         generator = plan.generator if plan else Threefry()
         key = generator.derive(state.key, Stream.NOISE, state.steps, nonce)
@@ -140,10 +151,10 @@ class _Release:
             key = generator.apart(key, jax.lax.stop_gradient(like))
         white = normal.standard_normal(generator, key, like, self.noise_multiplier, layouts)
         if not (plan and plan.noise) or state.strategy is None:
-            return white, state.history
+            return white, past
         step = functools.partial(plan.noise.shape, strategy=state.strategy, step=state.steps)
-        rows, history = zip(*map(step, white, state.history or ()), strict=True)
-        return list(rows), history
+        rows, past = zip(*(step(*pair) for pair in zip(white, past, strict=True)), strict=True)
+        return list(rows), past
 
     def _release(
         self,
@@ -152,22 +163,27 @@ class _Release:
         layouts: Sequence[Hashable],
         nodes: list[Node],
         state: PrivatizeState,
-    ) -> tuple[list[Array], PrivatizeState]:
+        meter: Meter | None,
+    ) -> tuple[list[Array], PrivatizeState, Meter | None]:
         sums, counts, bound = self._sums(structure, nodes, state)
+        sides = [self.metrics.totals(nodes, Tally(*counts))] if self.metrics else []
         if axes:
-            sums, counts = jax.lax.psum((sums, counts), axes)
+            sums, counts, sides = jax.lax.psum((sums, counts, sides), axes)
             # `pmap(tx.init)` draws a secret for each device, and each would release its own sum.
             is_first = jax.lax.axis_index(axes) == 0
             state = state._replace(key=jax.lax.psum(jnp.where(is_first, state.key, 0), axes))
-        tally, history = Tally(*jax.lax.unstack(counts)), state.history
+        tally = Tally(*jax.lax.unstack(counts))
+        past = (*(state.history or ()), *jax.tree.leaves(meter and meter.past))
         accepted, nonce, votes = None, jnp.asarray(NO_NONCE), tally.votes
         if self.account and (origin := nodes[0]._origin):
             accepted, nonce = stamps.inspect(self.account.mechanism, origin, state, axes)
 
         if self.noise_multiplier:
             multiplier, vote_noise = self.shares()
-            like = [*sums, votes] if self.rule.adapts else sums
-            draws, history = self._noise(like, [*layouts, None], state, nonce)
+            like = [*sums, *[votes] * self.rule.adapts, *sides]
+            draws, past = self._noise(like, [*layouts, None, None], state, nonce, past)
+            if self.metrics:
+                sides = [sides[0] + self.metrics.deviation(self.noise_multiplier) * draws.pop()]
             votes = votes + vote_noise * draws.pop() if self.rule.adapts else votes
             std = jnp.asarray(multiplier * bound, sums[0].dtype)
             sums = [total + std * z for total, z in zip(sums, draws, strict=True)]
@@ -182,14 +198,19 @@ class _Release:
             plan=state.plan if self.account else jnp.zeros_like(state.plan),
             rule=state.rule & ~RULE_BITS | notes.of_step(tally) | self.rule.number,
             views=jnp.full_like(state.views, nodes[0]._slot.views),
-            history=history,
+            history=state.history and past[: len(sums)],
         )
         pairs = zip(sums, nodes, strict=True)
         leaves = [(total / self.batch_size).astype(node._slot.dtype) for total, node in pairs]
         if accepted is None:
-            return leaves, after
+            return leaves, after, meter
+        choose = functools.partial(jax.tree.map, functools.partial(jnp.where, accepted))
+        if meter and self.metrics:
+            curves = self.metrics.record(meter, state.steps, sides[0] / self.batch_size, accepted)
+            meter = Meter(curves, None if meter.past is None else choose(past[-1], meter.past))
         refusal = ([jnp.zeros_like(x) for x in leaves], state._replace(refused=state.refused + 1))
-        return jax.tree.map(functools.partial(jnp.where, accepted), (leaves, after), refusal)
+        leaves, after = choose((leaves, after), refusal)
+        return leaves, after, meter
 
 
 def _empty_history(leaf: Array, rows: int, dtype: np.dtype[np.generic]) -> Array:
@@ -212,6 +233,7 @@ def transformation(
     secret: Secret,
     axis_name: AxisNames,
     account: Account | None = None,
+    metrics: Metrics | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     if noise_multiplier and math.inf in rule.settings().values():
         raise ValueError(
@@ -224,7 +246,7 @@ def transformation(
             "noise needs one bound for all steps. Use a fixed clip or jdp.Automatic()."
         )
     key = None if secret is None else keys.key_from(secret)
-    release = _Release(rule, noise_multiplier, batch_size, axis_name, account, key)
+    release = _Release(rule, noise_multiplier, batch_size, axis_name, account, metrics, key)
     release.shares()  # Raises now, and not at the first step.
     # Plain functions compare by identity, as a static field of a Flax TrainState needs.
     return optax.GradientTransformationExtraArgs(

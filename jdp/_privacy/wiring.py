@@ -10,7 +10,9 @@ import optax
 from jdp._factored import mesh
 from jdp._factored.nodes import Clipped, Node, PerExample, flatten, shape_of
 from jdp._privacy.clipping.rule import Rule
-from jdp._types import Array, AxisNames, Grads, PyTreeDef
+from jdp._privacy.metrics import Meter, Metrics
+from jdp._privacy.state import PrivatizeState
+from jdp._types import Array, AxisNames, Grads, OptState, PyTreeDef
 
 # These choose between an update and its raw input, which JAX would refuse only at great length.
 _CHOOSERS = ("apply_if_finite", "conditionally_mask", "conditionally_transform")
@@ -40,6 +42,19 @@ def nodes_of(updates: Grads, rule: Rule) -> tuple[list[Node], PyTreeDef]:
                 f"noise to clip={rule!r}. Pass the same clip to both."
             )
     return nodes, structure
+
+
+def split_state(state: OptState, metrics: Metrics | None) -> tuple[PrivatizeState, Meter | None]:
+    """The state's two parts, if it is for these metrics."""
+    own, meter = (state, None) if hasattr(state, "key") else state
+    kept = sorted(meter.curves) if meter else None
+    wanted = sorted(name for name, _, _ in metrics.bounds) if metrics else None
+    if kept != wanted:
+        raise ValueError(
+            f"The state was made for the metrics {kept}, but privatize has {wanted}. A run keeps "
+            "the same ones from init to its last step."
+        )
+    return own, meter
 
 
 def check_wrappers() -> None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jdp import _checks
-from jdp._gradients import inputs
+from jdp._gradients import inputs, losses
 from jdp._privacy.plan import Plan
 from jdp._privacy.state import PrivatizeState, parts
 from jdp._types import Function, Loss, OptState, Params
@@ -35,18 +35,24 @@ def check(
         raise TypeError(f"{error} {_ORDER}") from None
     if callback is not None and not _accepts(callback, 1):
         raise TypeError(
-            "callback must be a function of one argument, which has .step, .params and .epsilon, "
+            "callback must be a function of one argument, a jdp.Progress with .step and .params, "
             f"but it is {callback!r}."
         )
 
 
-def check_loss(loss: Loss, takes_key: bool) -> None:
-    if takes_key and not _accepts(loss, 3):
+def check_loss(loss: Loss, takes_key: bool, takes_step: bool) -> None:
+    if takes_step:
+        own, views = losses.of_one_view(loss)
+        if not _accepts(own, 2 + bool(takes_key or views), step=0):
+            wanted = f"params, example, {'key, ' * takes_key}step"
+            raise TypeError(f"With loss_takes_step=True, loss must take ({wanted}), named so.")
+    elif takes_key and not _accepts(loss, 3):
         raise TypeError("With loss_takes_key=True, loss must take (params, example, key).")
-    if not takes_key and not _accepts(loss, 2):
+    elif not takes_key and not _accepts(loss, 2):
         raise TypeError(
             "loss must take (params, example), where example is one row of data, such as (x, y). "
-            "If it also takes a random key, pass loss_takes_key=True."
+            "If it also takes a random key, pass loss_takes_key=True, and for step=, "
+            "loss_takes_step=True."
         )
 
 
@@ -57,9 +63,9 @@ def microbatch_size(size: int | str | None) -> int | None:
     return None if isinstance(size, str) else _checks.optional_integer("microbatch_size", size)
 
 
-def _accepts(function: Function, count: int) -> bool:
+def _accepts(function: Function, count: int, **named: object) -> bool:
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+        inspect.signature(function, follow_wrapped=False).bind(*range(count), **named)
     except TypeError:
         return False
     except ValueError:  # It has no signature to read.

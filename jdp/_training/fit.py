@@ -2,20 +2,23 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
 from jdp import _checks, _processes, _slips
 from jdp._data import sources
-from jdp._gradients import microbatches
+from jdp._gradients import losses, microbatches
 from jdp._privacy import batches
-from jdp._privacy.clipped_grad import clipped_grad
-from jdp._privacy.clipping import Clip, as_rule
+from jdp._privacy.clipped_grad import clipped_value_and_grad
+from jdp._privacy.clipping import Clip, Rule, as_rule
+from jdp._privacy.metrics import Bounds, History, Metrics, history
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report, round_up
 from jdp._privacy.state import on_host
@@ -23,7 +26,7 @@ from jdp._training import arguments, identity, placement, preflight, settings, s
 from jdp._training.loop import Loop
 from jdp._training.progress import Bar, Watcher
 from jdp._training.step import Room, Step
-from jdp._types import Loss, OptState, Params, Secret
+from jdp._types import Array, Function, Loss, OptState, Params, PyTree, Secret
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -36,6 +39,8 @@ class FitResult:
         report: The guarantee in full, which may be published.
         opt_state: The state of `optax.chain(plan.privatize(clip), optimizer)`. It holds the
             secret, so it must not be published.
+        history: With `metrics`, an array for each name with a value for each step, from the first
+            step of the plan. It may be published.
 
     Example:
         >>> import numpy as np, optax, jdp
@@ -50,6 +55,10 @@ class FitResult:
     epsilon: float
     report: Report
     opt_state: OptState
+    history: History = dataclasses.field(default_factory=dict)
+
+    def __setstate__(self, fields: dict[str, object]) -> None:
+        vars(self).update({"history": {}, **fields})
 
     def __repr__(self) -> str:
         size = sum(leaf.size for leaf in jax.tree.leaves(self.params))
@@ -67,6 +76,28 @@ def _room(plan: Plan, layout: placement.Placement, multiple: int) -> Room:
     return Room(rows, _processes.on_first(lambda: sizing.free_bytes(devices)))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Objective:
+    """The user's loss, and how it is called."""
+
+    loss: Loss
+    takes_step: bool
+    has_metrics: bool
+
+    def at(self, step: Array) -> Loss:
+        loss = losses.at_step(self.loss, step) if self.takes_step else self.loss
+        return losses.as_pair(loss) if self.has_metrics else loss
+
+    def value(self, step: Array) -> Loss:
+        loss: PyTree = self.at(step)
+        return (lambda *args: loss(*args)[0]) if self.has_metrics else loss
+
+    def gradient(self, rule: Rule, size: int | None, step: Array) -> Function:
+        options = {"microbatch_size": size, "has_aux": self.has_metrics}
+        both = clipped_value_and_grad(self.at(step), rule, **options)  # type: ignore[arg-type]
+        return lambda *args, **named: both(*args, **named)[1]
+
+
 def fit(
     loss: Loss,
     params: Params,
@@ -75,7 +106,9 @@ def fit(
     plan: Plan,
     *,
     clip: Clip,
+    metrics: Bounds | None = None,
     loss_takes_key: bool = False,
+    loss_takes_step: bool = False,
     microbatch_size: int | Literal["auto"] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
@@ -97,7 +130,13 @@ def fit(
         plan: The budget, with its batch size and number of steps.
         clip: The L2 norm that each example's gradient is clipped to, or a rule: `PerLayer`,
             `Automatic` or `Adaptive`.
+        metrics: Public `(low, high)` bounds for "loss", and for any scalars in a dict that the loss
+            returns beside it, as in `return loss, {"accuracy": ...}`. Each step then releases their
+            noisy means, and the shares of examples "clipped" and "dropped". A value beyond its
+            bounds counts as the nearer one, and NaN as the middle. They are paid for within the
+            plan's ε, by 2% more noise on the gradient.
         loss_takes_key: Calls `loss(params, example, key)`, with a key for each example and step.
+        loss_takes_step: Also passes `step=`, a traced int32 that counts from 0 as a schedule does.
         microbatch_size: The most rows, over all devices, that are in memory at once. It changes
             neither the result nor the privacy. By default, the whole batch. "auto" takes the
             largest that fits, by the compiled step's memory and the device's, at the cost of a
@@ -110,8 +149,8 @@ def fit(
         secret: Fixes the sampling, the noise and the model's keys, for experiments. Whoever
             knows it can remove the noise. By default it comes from the operating system.
         callback: Called after each step, in every process, with a `Progress`, which has `.step`,
-            `.params` and `.epsilon`. Its result is ignored.
-        progress: Whether process 0 shows a bar with the ε spent.
+            `.params`, `.epsilon`, `.metrics` and `.stop()`. Its result is ignored.
+        progress: Whether process 0 shows a bar with the ε spent, and the last 20 steps' metrics.
         mesh: The devices to train on. By default, the mesh that `params` lie on, or the one in
             force, or all devices if there are several processes, or else one device. Parameters
             that are split over it stay so, and the others are replicated.
@@ -122,11 +161,11 @@ def fit(
         A `FitResult`, with the parameters and the report.
 
     Guarantee:
-        The result's parameters, together with all that the callback sees, have the plan's (ε, δ)
-        guarantee, provided that the loss, the optimizer and the first parameters do not depend on
-        private data. If a run without `secret` is killed, the steps since its last save are taken
-        again with new noise. What the callback saw of the lost ones is not covered, and the
-        resumed run warns of it.
+        The result's parameters and history, together with all that the callback sees, have the
+        plan's (ε, δ) guarantee, provided that the loss, the optimizer and the first parameters do
+        not depend on private data. If a run without `secret` is killed, the steps since its last
+        save are taken again with new noise. What the callback or the bar saw of the lost ones is
+        not covered, and the resumed run warns of it.
 
     Example:
         >>> import numpy as np, optax, jdp
@@ -140,14 +179,18 @@ def fit(
         Abadi et al., Deep Learning with Differential Privacy, arXiv:1607.00133.
     """
     arguments.check(loss, params, optimizer, plan, callback)
-    arguments.check_loss(loss, loss_takes_key)
+    arguments.check_loss(loss, loss_takes_key, loss_takes_step)
     if checkpoint_every is not None and checkpoint_dir is None:
         raise ValueError(f"checkpoint_every is {checkpoint_every}, but checkpoint_dir is not set.")
     usual = min(math.ceil(plan.steps / 10), 1000)
     save_every = _checks.optional_integer("checkpoint_every", checkpoint_every) or usual
     size = arguments.microbatch_size(microbatch_size)
-    rule, account = as_rule(clip), plan._account
-    privatize = plan.privatize(rule, secret=secret)
+    rule, measured, account = as_rule(clip), Metrics.parse(metrics), plan._account
+    is_hidden = bool(account.sponsor and account.sponsor.is_hidden)
+    if is_hidden and checkpoint_dir is not None:
+        raise ValueError("A search must leave nothing of its other runs: leave out checkpoint_dir.")
+    privatize = plan.privatize(rule, secret=secret, metrics=metrics)
+    objective = _Objective(loss, loss_takes_step, measured is not None)
     callback = None if callback is None else settings.applied(settings.current())(callback)
 
     with settings.applied(), contextlib.ExitStack() as stack:
@@ -157,6 +200,7 @@ def fit(
         terms = account.mechanism.fingerprint, plan.delta
         _processes.check_same(plan=terms, clip=rule, secret=secret, length_of_data=len(source))
         _processes.check_same(microbatch_size=microbatch_size, checkpointing=saves, params=params)
+        _processes.check_same(metrics=measured)
         batches.check_data(account.mechanism.settings, source)
         microbatches.check_size(size, layout.shards)
         multiple = math.lcm(8, layout.shards)
@@ -171,7 +215,7 @@ def fit(
         if checkpoint_dir is not None:
             from jdp._training import checkpoints, storage  # Importing orbax takes a second.
 
-            run = identity.describe(account, rule, optimizer, params, state, source)
+            run = identity.describe(account, rule, measured, optimizer, params, state, source)
             directory = stack.enter_context(contextlib.closing(storage.Directory(checkpoint_dir)))
             saved = checkpoints.Checkpoints(directory, run)
             params, state = saved.resume(params, state)
@@ -179,13 +223,16 @@ def fit(
             if saved.lost.steps:
                 _slips.flag(*account.report(state).warnings)
         with layout.context():
-            findings = preflight.check(loss, params, data, source, loss_takes_key)
+            midway = objective.value(jnp.int32(plan.steps // 2))
+            released = account.sponsor.released if account.sponsor else ()
+            findings = preflight.check(midway, params, data, source, loss_takes_key, released)
         _slips.flag(*findings.public, *findings.private)
-        loop = Loop(account, params, state, saved.step if saved else 0, saved, save_every)
+        may_stop = _processes.anywhere(callback is not None)
+        loop = Loop(account, params, state, saved.step if saved else 0, saved, save_every, may_stop)
         del params, state  # Or the first copy would live as long as the run.
         if loop.count < plan.steps:
             step = Step(
-                lambda size: clipped_grad(loss, rule, microbatch_size=size),
+                functools.partial(objective.gradient, rule),
                 optax.chain(privatize, optimizer),
                 layout,
                 room or size,
@@ -193,10 +240,13 @@ def fit(
                 donate_params=callback is None,  # A callback may keep them.
             )
             load = batches.loader(account, source, loop.state, layout.batch_sharding, multiple)
-            if progress and jax.process_index() == 0:
-                callback = stack.enter_context(contextlib.closing(Bar(plan, loop.count, callback)))
-            loop.run(step, load, callback)
+            bar = None
+            if progress and not is_hidden and jax.process_index() == 0:
+                bar = stack.enter_context(contextlib.closing(Bar(plan, loop.count, callback)))
+            loop.run(step, load, bar or callback)
+            if bar:
+                bar.is_stopped = loop.count < plan.steps
 
-        report = account.report(loop.state)
-    report = dataclasses.replace(report, warnings=(*report.warnings, *findings.public))
-    return FitResult(loop.params, report.epsilon, report, loop.state)
+        report = account.report(loop.state, findings.public)
+        curves = history(loop.state, loop.count)
+    return FitResult(loop.params, report.epsilon, report, loop.state, curves)

@@ -10,6 +10,7 @@ import optax
 from jdp._data import sources
 from jdp._privacy.account import Account
 from jdp._privacy.clipping.rule import Rule
+from jdp._privacy.metrics import Metrics
 from jdp._trees import named_leaves
 from jdp._types import Array, Json, OptState, Params, PyTree
 
@@ -79,6 +80,7 @@ def _probe(optimizer: optax.GradientTransformation, params: Params, steps: int) 
 def describe(
     account: Account,
     rule: Rule,
+    metrics: Metrics | None,
     optimizer: optax.GradientTransformation,
     params: Params,
     state: OptState,
@@ -89,6 +91,7 @@ def describe(
     return {
         "plan": {**settings.options, "delta": account.delta},
         "clip": rule.settings(),
+        "metrics": {name: pair for name, *pair in metrics.bounds} if metrics else {},
         "parameters": _types(params),
         "optimizer state": _types(state),
         "optimizer probe": _probe(optimizer, params, settings.steps),
@@ -106,9 +109,9 @@ def _changes(saved: Json, now: Json) -> str:
 
 def differences(saved: Json, now: Json) -> Iterator[str]:
     """A line for each part that differs, leaving out what only follows from another."""
-    parts = ("plan", "clip", "parameters", "optimizer state", "data")
-    changed = {part: text for part in parts if (text := _changes(saved[part], now[part]))}
-    if changed.keys() & {"plan", "parameters"}:
+    parts = ("plan", "clip", "metrics", "parameters", "optimizer state", "data")
+    changed = {part: text for part in parts if (text := _changes(saved.get(part, {}), now[part]))}
+    if changed.keys() & {"plan", "metrics", "parameters"}:
         changed.pop("optimizer state", None)
     yield from (f"{part}: {text}" for part, text in changed.items())
 

@@ -1,6 +1,6 @@
 """Checks before the first step that a loss can learn, and that it does not hold the data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -85,8 +85,18 @@ def _why_nothing_is_learned(reading: Reading, names: list[str]) -> str | None:
     )
 
 
-def check(loss: Loss, params: Params, data: object, source: Source, takes_key: bool) -> Findings:
-    """Looks at one more trace of the loss. It compiles only if that leaves it in doubt."""
+def check(
+    loss: Loss,
+    params: Params,
+    data: object,
+    source: Source,
+    takes_key: bool,
+    released: Sequence[np.ndarray],
+) -> Findings:
+    """Looks at one more trace of the loss. It compiles only if that leaves it in doubt.
+
+    The loss may close over what a budget has `released`, however near the truth that is.
+    """
     found = Findings([], [])
     if bad := list(_not_finite(params)):
         found.public.append(
@@ -101,7 +111,7 @@ def check(loss: Loss, params: Params, data: object, source: Source, takes_key: b
         return found
     results = map(compat.shaped, program.jaxpr.outvars)
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
-    losses.check_scalar(program.structure.unflatten(shapes))
+    losses.check_scalar(program.structure.unflatten(shapes), ", or pass metrics to see the rest")
 
     names = [f"params{keystr(path)}" for path, _ in jax.tree.leaves_with_path(params)]
     reading = Reading(program, len(names), len(jax.tree.leaves(record)))
@@ -114,7 +124,7 @@ def check(loss: Loss, params: Params, data: object, source: Source, takes_key: b
             "entry is always 1. Put the negatives in the example, or take them from public data."
         )
 
-    arrays = list(closures.constants(program))
+    arrays = [x for x in closures.constants(program) if not closures.is_among(x, released)]
     if closures.holds_data(arrays, data):
         found.public.append(closures.message("the training data"))
     elif closed_over := closures.find(arrays, source.records):

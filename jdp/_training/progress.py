@@ -1,17 +1,36 @@
 """What a run shows while it trains: nothing that is computed from the data without noise."""
 
+import collections
 import dataclasses
 import math
+import threading
 import time
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
+from jdp import _processes
 from jdp._privacy.account import Account
+from jdp._privacy.metrics import SHARES
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import round_up
-from jdp._types import Params
+from jdp._types import Array, Params
 
 _ACCOUNTING_SHARE = 0.02  # Of the run's time, which the bar may spend on computing ε.
+_LAG = 2  # The bar reads the metrics of steps this far back, so that it holds none up.
+_WINDOW = 20  # The steps that it averages them over.
+
+
+class Reader(NamedTuple):
+    """A step's metrics on their devices, and what to call before anything of that step is seen."""
+
+    values: dict[str, Array]
+    on_read: Callable[[], None]
+
+    def __call__(self) -> dict[str, float]:
+        if self.values:
+            self.on_read()
+        return {name: float(_processes.local_value(x)) for name, x in self.values.items()}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +41,7 @@ class Progress:
         step: The number of steps taken, counting from the start of the plan.
         params: The parameters after that step.
         epsilon: The ε spent so far. Reading it runs the accountant, which can be slow.
+        metrics: That step's noisy means by name, if `fit` was given `metrics`, or else nothing.
 
     Example:
         >>> import numpy as np, optax, jdp
@@ -36,13 +56,14 @@ class Progress:
 
     step: int
     _params: Params = dataclasses.field(repr=False)
+    _reader: Reader = dataclasses.field(repr=False)
     _account: Account = dataclasses.field(repr=False)
-    _on_read: Callable[[int], None] = dataclasses.field(repr=False)
+    _stop: threading.Event = dataclasses.field(repr=False)
 
     @property
     def params(self) -> Params:
         """The parameters after that step."""
-        self._on_read(self.step)
+        self._reader.on_read()
         return self._params
 
     @property
@@ -50,12 +71,35 @@ class Progress:
         """The ε spent so far. Reading it runs the accountant, which can cost more than a step."""
         return self._account.epsilon_at(self.step)
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        """That step's noisy means, by name."""
+        return self._reader()
+
+    def stop(self) -> None:
+        """Ends the run after this step, in every process. `fit` saves it and returns its result.
+
+        Returns:
+            Nothing. The result has the whole plan's ε, since the choice to stop may itself tell of
+            the data. With `checkpoint_dir`, another call of `fit` goes on from this step.
+
+        Example:
+            >>> import numpy as np, optax, jdp
+            >>> plan = jdp.Plan(dataset_size=100, batch_size=10, steps=2, epsilon=3, delta=1e-5)
+            >>> data, loss = np.ones(100), lambda mean, x: (mean - x) ** 2
+            >>> options = {"clip": 1.0, "callback": jdp.Progress.stop, "progress": False}
+            >>> result = jdp.fit(loss, 0.0, data, optax.sgd(0.1), plan, **options)
+            >>> result.report.steps, result.epsilon == plan.epsilon
+            (1, True)
+        """
+        self._stop.set()
+
 
 Watcher = Callable[[Progress], object]
 
 
 class Bar:
-    """A progress bar with a bound on the ε spent.
+    """A progress bar with a bound on the ε spent, and the mean of the latest metrics.
 
     The accountant is too slow to run at every step, so it runs for a step a little way ahead. The
     figure on show is then never below the truth.
@@ -68,12 +112,17 @@ class Bar:
 
         self._plan, self._step, self._callback = plan, first, callback
         self._horizon, self._cost, self._since = first, 0.0, (first, time.perf_counter())
+        self._epsilon, self.is_stopped = "", False
+        self._unread: collections.deque[Reader] = collections.deque()
+        self._latest: collections.deque[dict[str, float]] = collections.deque(maxlen=_WINDOW)
         self._bar = tqdm(total=plan.steps, initial=first, unit="step", dynamic_ncols=True)
 
     def __call__(self, progress: Progress) -> None:
         self._step = progress.step
         if self._step > self._horizon:
             self._look_ahead()
+        self._unread.append(progress._reader)
+        self._describe(_LAG)
         self._bar.update()
         if self._callback is not None:
             self._callback(progress)
@@ -90,11 +139,21 @@ class Bar:
     def _show(self, step: int) -> None:
         self._horizon = step
         spent, whole = round_up(self._plan._account.epsilon_at(step)), round_up(self._plan.epsilon)
-        self._bar.set_postfix_str(f"ε ≤ {spent} of {whole}", refresh=False)
+        self._epsilon = f"ε ≤ {spent} of {whole}"
+
+    def _describe(self, lag: int) -> None:
+        while len(self._unread) > lag:
+            self._latest.append(self._unread.popleft()())
+        names = sorted(self._latest[0], key=lambda n: n in SHARES) if self._latest else ()
+        means = (
+            f"{n} {sum(row[n] for row in self._latest) / len(self._latest):.3g}" for n in names
+        )
+        self._bar.set_postfix_str(", ".join([self._epsilon, *means]), refresh=False)
 
     def close(self) -> None:
         try:
-            if self._horizon != self._step:
-                self._show(self._step)
+            if self._horizon != (charged := self._plan.steps if self.is_stopped else self._step):
+                self._show(charged)
+            self._describe(0 if self.is_stopped or self._step == self._plan.steps else _LAG)
         finally:
             self._bar.close()

@@ -14,6 +14,7 @@ from jax.stages import Compiled
 
 from jdp._factored.batch import Batch
 from jdp._gradients.constants import trace
+from jdp._privacy import metrics
 from jdp._privacy import state as private_state
 from jdp._training import sizing
 from jdp._training.placement import Placement
@@ -25,7 +26,17 @@ _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 Ready = tuple[Compiled, list[Array]]
 """A compiled step, and the constants that are its first argument."""
-Outcome = tuple[Params, OptState, Array]
+
+
+class News(NamedTuple):
+    """What a step has to tell, in buffers that the next one does not use up."""
+
+    unnoted: Array
+    """The state's notes, negated: the same values could share the state's buffer."""
+    metrics: dict[str, Array]
+
+
+Outcome = tuple[Params, OptState, News]
 
 
 class Room(NamedTuple):
@@ -50,7 +61,8 @@ class Step:
     They use up the state, and with `donate_params` the parameters too.
     """
 
-    gradient: Callable[[int | None], Function]
+    gradient: Callable[[int | None, Array], Function]
+    """For a microbatch size and a step."""
     optimizer: optax.GradientTransformation
     placement: Placement
     size: int | Room | None
@@ -60,7 +72,7 @@ class Step:
     _constants: dict[Hashable, tuple[object, Array]] = dataclasses.field(default_factory=dict)
 
     def compiled(self, params: Params, state: OptState, batch: Batch) -> Callable[..., Outcome]:
-        """A function of these arguments that gives the next two, and the state's notes negated."""
+        """A function of these arguments that gives the next two, and the news."""
         if isinstance(self.size, Room):
             self.size = self._fitting_size(self.size, params, state, batch)
         executable, constants = self._program(params, state, batch, self.size)
@@ -87,10 +99,11 @@ class Step:
     def _update(self, size: int | None, params: Params, state: OptState, batch: Batch) -> Outcome:
         # Any key will do: the batch mixes in a secret seed for the step, and each record's id.
         key = jax.random.key(0) if self.takes_key else None
-        grads = self.gradient(size)(params, batch, key=key, state=state)
+        step = private_state.find(state).steps
+        grads = self.gradient(size, step)(params, batch, key=key, state=state)
         updates, after = self.optimizer.update(grads, state, params)
-        noted = ~private_state.find(after).rule  # In a buffer that is not donated.
-        return optax.apply_updates(params, updates), after, noted
+        news = News(~private_state.find(after).rule, metrics.at_step(after, step))
+        return optax.apply_updates(params, updates), after, news
 
     def _place(self, constant: Array) -> Array:
         """Puts a closed-over array on the devices, once for all shapes of batch."""

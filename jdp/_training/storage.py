@@ -8,7 +8,6 @@ import contextlib
 import errno
 import fcntl
 import hashlib
-import json
 import os
 import re
 import shutil
@@ -16,6 +15,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+from jdp import _files
 from jdp._types import Json
 
 FORMAT = 1
@@ -25,29 +25,10 @@ _STEP = re.compile(r"jdp-step-\d+")
 _EMPTY: Json = {"format": FORMAT, "step": 0, "uncounted": 0, "run": None, "files": {}}
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-# `Path` turns the two slashes of a URL into one.
-_URL = re.compile(r"[a-z][a-z0-9+.-]*:/|.*://", re.IGNORECASE)
-
-
-def _open_private(path: Path) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
 
 def _file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _checksum(manifest: Json) -> str:
-    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
 def lost_so_far(manifest: Json) -> tuple[int, int]:
@@ -59,14 +40,7 @@ class Directory:
     """The files of one run. Only process 0 may call anything but `arrays` and `mark_seen`."""
 
     def __init__(self, path: object):
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise TypeError(f"checkpoint_dir must be a path, but it is {path!r}.")
-        if _URL.match(os.fspath(path)):
-            raise ValueError(
-                f"checkpoint_dir must be on a local or mounted file system, not {path!r}: "
-                "checkpoints hold the secret, and rely on file permissions and locks."
-            )
-        self.path = Path(path).expanduser().resolve()
+        self.path = _files.local_path("checkpoint_dir", path)
         self._lock: int | None = None
 
     def open(self) -> Json:
@@ -76,7 +50,7 @@ class Directory:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         if not any(self.path.iterdir()) and self.path.stat().st_uid == os.getuid():
             self.path.chmod(0o700)
-        self._lock = _open_private(self.path / _LOCK)
+        self._lock = _files.open_private(self.path / _LOCK)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -132,18 +106,18 @@ class Directory:
         folder, files = self.arrays(step).parent, {}
         for path in sorted(folder.rglob("*")):
             path.chmod(0o700 if path.is_dir() else 0o600)
-            _sync(path)
+            _files.sync(path)
             if path.is_file():
                 files[path.relative_to(self.path).as_posix()] = _file_checksum(path)
-        _sync(folder)
-        _sync(self.path)
+        _files.sync(folder)
+        _files.sync(self.path)
         lost = {"uncounted": uncounted, "crashes": crashes}
         self._write({**_EMPTY, "step": step, **lost, "run": run, "files": files})
         self._keep_only(step)
 
     def mark_seen(self, step: int, process: int) -> None:
         """Records that the parameters of a step that is not saved yet have left `fit`."""
-        descriptor = _open_private(self.path / f"{_SEEN}{process}")
+        descriptor = _files.open_private(self.path / f"{_SEEN}{process}")
         try:
             os.pwrite(descriptor, step.to_bytes(8, "little"), 0)
         finally:
@@ -177,27 +151,10 @@ class Directory:
         )
 
     def _write(self, manifest: Json) -> None:
-        draft = self.path / f"{_MANIFEST}.draft"
-        draft.unlink(missing_ok=True)
-        with os.fdopen(_open_private(draft), "w") as file:
-            json.dump({**manifest, "checksum": _checksum(manifest)}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / _MANIFEST)
-        _sync(self.path)
+        _files.write(self.path / _MANIFEST, manifest)
 
     def _read(self) -> Json:
         try:
-            manifest = json.loads((self.path / _MANIFEST).read_bytes())
-        except ValueError:
-            manifest = None
-        if not isinstance(manifest, dict):
-            raise self._damaged(_MANIFEST, "cannot be read")
-        if isinstance(version := manifest.get("format"), int) and version > FORMAT:
-            raise ValueError(
-                f"The checkpoint in {self.path} has format {version}, but this version of jdp "
-                f"reads formats up to {FORMAT}. Upgrade jdp-jax to resume it."
-            )
-        if manifest.pop("checksum", None) != _checksum(manifest):
-            raise self._damaged(_MANIFEST, "does not match its checksum")
-        return manifest
+            return _files.read(self.path / _MANIFEST, f"The checkpoint in {self.path}", FORMAT)
+        except _files.Damaged as fault:
+            raise self._damaged(_MANIFEST, str(fault)) from None

@@ -28,7 +28,10 @@ def figures(result, pattern):
 
 
 def test_digits():
-    accuracy, epsilon = figures(run("digits"), r"accuracy: ([\d.]+)%.*ε = ([\d.]+) at δ = 1e-05")
+    result = run("digits")
+    accuracy, epsilon = figures(result, r"accuracy: ([\d.]+)%.*ε = ([\d.]+) at δ = 1e-05")
+    first, *_, last = map(float, re.findall(r"\d–\d+ +(-?[\d.]+)", result.stdout))
+    assert first > 1.5 and last < 0.5
     assert accuracy >= 90
     assert epsilon <= 3
 

@@ -10,12 +10,12 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 # Each layer may import those in later rows.
 LAYERS = [
-    ["_training"],
+    ["_training", "_budget"],
     ["_privacy"],
     ["_gradients", "_data"],
     ["_ops"],
     ["_factored"],
-    ["_checks", "_slips", "_processes", "_trees"],
+    ["_checks", "_slips", "_processes", "_trees", "_files"],
     ["_types"],
 ]
 MAY_IMPORT = {

@@ -91,6 +91,12 @@ def test_each_process_reads_only_its_own_rows(trained):
     assert all(0 < len(found["read"]) == found["own rows"] for found in (first, second))
 
 
+def test_a_budget_and_a_stop_are_shared(trained):
+    first, second = (found["project"] for found in findings(trained))
+    _, losses, error, remaining = first
+    assert first == second and (len(losses), remaining) == (2, 0.5) and "runs=1" in error
+
+
 def test_only_the_first_process_shows_progress(trained):
     assert ["ε" in err for *_, err in trained] == [True, False]
 

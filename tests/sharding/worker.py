@@ -92,6 +92,18 @@ def warnings_of(data):
     return [str(warning.message) for warning in caught]
 
 
+def project():
+    """Only the last process asks to stop, and only the first asks for the report."""
+    budget = jdp.Budget(**SHAPE, epsilon=3.0)
+    mean = budget.mean(DATA[0], bounds=(-3, 3), share=0.5)
+    stop = (
+        (lambda progress: progress.step == 2 and progress.stop()) if jax.process_index() else None
+    )
+    result = fit(plan=budget.plan(), callback=stop, metrics={"loss": (0, 3)}, progress=False)
+    assert jax.process_index() or budget.report().fixed_secret is False
+    return [mean.tolist(), result.history["loss"].tolist(), error_of(budget.plan), budget.remaining]
+
+
 def train():
     init = jax.jit(PLAN.privatize(2.0).init)
     mesh, placed = on_mesh("explicit", "fsdp")
@@ -105,6 +117,7 @@ def train():
     own_rows = sum(int(shard.data.sum()) for shard in next(batches).mask.addressable_shards)
     return {
         "fit": flat(fit().params),
+        "project": project(),
         "loop": own_loop(),
         "compiled init": own_loop(init=lambda tx, params: jax.jit(tx.init)(params)),
         "keys": [np.asarray(init(p).key).tolist() for p in (PARAMS, PARAMS, placed, placed)]

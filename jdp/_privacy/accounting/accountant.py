@@ -8,13 +8,22 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jdp import _checks
 from jdp._privacy.accounting import tails
-from jdp._privacy.accounting.events import LARGEST_MULTIPLIER, Event, Gaussian, sorted_out
+from jdp._privacy.accounting.events import (
+    LARGEST_MULTIPLIER,
+    Event,
+    Gaussian,
+    as_dp_event,
+    sorted_out,
+)
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
 
 SMALLEST_DELTA = 1e-18
 # What `calibrate` searches. `bound` takes any multiplier.
@@ -22,10 +31,12 @@ SMALLEST_EPSILON = 1e-4
 SMALLEST_MULTIPLIER = 0.02
 
 _RDP_ORDERS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 128, 256)
+# Beside dp-accounting's own, where Rényi DP may be the only method.
+_FINER_ORDERS = (*(n / 20 for n in range(61, 220, 2)), *(n + 0.5 for n in range(11, 32)))
 
 
 class Bound(NamedTuple):
-    """An upper bound on ε, and the method that gave it: "PLD", "RDP" or "closed form"."""
+    """An upper bound on ε, and the method that gave it, such as "PLD", "RDP" or "closed form"."""
 
     epsilon: float
     accountant: str
@@ -41,18 +52,42 @@ def bound(events: Sequence[Event], delta: float) -> Bound:
     (gaussian, others), delta = sorted_out(events), _checked_delta(delta)
     if not others:
         return _bound(gaussian, delta)
-    import dp_accounting
-
     cost, noisy = _charge_tails(gaussian)
-    whole = dp_accounting.ComposedDpEvent([*others, *(event.as_dp_event() for event in noisy)])
-    methods = {"PLD": dp_accounting.pld.PLDAccountant(), "RDP": dp_accounting.rdp.RdpAccountant()}
-    able = {name: method for name, method in methods.items() if method.supports(whole)}
-    if not able:
-        raise ValueError(f"dp-accounting has no one method for adding or removing in {others}.")
-    return min(
-        Bound(float(m.compose(whole).get_epsilon(delta - cost)) if cost < delta else math.inf, name)
-        for name, m in able.items()
-    )
+    cost += sum(map(_repeated_tails, others))
+    if cost >= delta:
+        return Bound(math.inf, "closed form")
+    return _by_dp_accounting([*others, *(event.as_dp_event() for event in noisy)], delta - cost)
+
+
+def _repeated_tails(event: "DpEvent") -> float:
+    """What the missing tails cost in δ over all the runs of a search."""
+    import dp_accounting as dp
+
+    if not isinstance(event.event, dp.dp_event.RepeatAndSelectDpEvent):
+        return 0.0
+    return event.count * event.event.mean * _charge_tails(sorted_out([event.event.event])[0])[0]
+
+
+def _by_dp_accounting(events: "Sequence[DpEvent]", delta: float) -> Bound:
+    import dp_accounting as dp
+
+    def methods() -> dict[str, dp.PrivacyAccountant]:
+        orders = {*dp.rdp.rdp_privacy_accountant.DEFAULT_RDP_ORDERS, *_FINER_ORDERS}
+        return {"PLD": dp.pld.PLDAccountant(), "RDP": dp.rdp.RdpAccountant(sorted(orders))}
+
+    whole = as_dp_event(events)
+    if able := {name: method for name, method in methods().items() if method.supports(whole)}:
+        return min(Bound(float(m.compose(whole).get_epsilon(delta)), n) for n, m in able.items())
+    pld, rdp = methods().values()
+    for event in events:
+        if not (pld.supports(event) or rdp.supports(event)):
+            raise ValueError(
+                f"dp-accounting has no bound on {event.event} for adding or removing one unit, "
+                "which is what jdp's ε is for. Describe that release by an event that has one."
+            )
+    # Neither method takes them all, so each takes a part and half of δ.
+    parts = ([e for e in events if pld.supports(e) == is_first] for is_first in (True, False))
+    return Bound(sum(_by_dp_accounting(part, delta / 2).epsilon for part in parts), "PLD + RDP")
 
 
 def advantage(events: Sequence[Event]) -> float:

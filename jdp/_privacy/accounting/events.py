@@ -24,11 +24,21 @@ class Gaussian(NamedTuple):
     def as_dp_event(self) -> "DpEvent":
         import dp_accounting as dp
 
-        event = dp.PoissonSampledDpEvent(self.sampling_rate, dp.GaussianDpEvent(self[1]))
+        event = dp.GaussianDpEvent(self.noise_multiplier)
+        if self.sampling_rate < 1:
+            event = dp.PoissonSampledDpEvent(self.sampling_rate, event)
         return dp.SelfComposedDpEvent(event, self.steps)
 
 
 Event: TypeAlias = "Gaussian | DpEvent"
+
+
+def as_dp_event(events: Iterable[Event]) -> "DpEvent":
+    """All the events as one that dp-accounting knows."""
+    import dp_accounting as dp
+
+    parts = [event.as_dp_event() if isinstance(event, Gaussian) else event for event in events]
+    return parts[0] if len(parts) == 1 else dp.ComposedDpEvent(parts)
 
 
 def _parts(event: Event, count: int = 1) -> Iterator[Event]:

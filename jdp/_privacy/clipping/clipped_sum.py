@@ -38,6 +38,8 @@ class Tally(NamedTuple):
     """Rows whose gradient is not finite."""
     moving: Array
     """Rows whose gradient is finite and not zero."""
+    clipped: Array
+    """Rows whose gradient is finite, and beyond the limit in some group."""
 
 
 class _Setting(NamedTuple):
@@ -54,8 +56,8 @@ class _Weights(NamedTuple):
     bad: Array
     """The rows that are not finite: [B, groups], or [B, 1] for all groups."""
     advice: list[list[Advice]]
-    norms: Array
-    """[B]: the largest of a row's norms, or NaN if one is not finite."""
+    sizes: Array
+    """[B, 2]: a row's largest norm, and the most that one passes its limit by. NaN if one is."""
 
 
 def _coefficients(sizes: Size, limits: Array, rule: Rule, usable: Array) -> Array:
@@ -72,7 +74,7 @@ def _coefficients(sizes: Size, limits: Array, rule: Rule, usable: Array) -> Arra
 def _clipped_sums(
     gradients: list[Gradient], setting: _Setting, mask: Array, limits: Array
 ) -> tuple[list[Array], Array]:
-    """Each gradient's sum, and each row's largest norm."""
+    """Each gradient's sum, and each row's sizes."""
     rule, columns, drops_whole = setting
     members = np.split(np.arange(len(columns)), np.flatnonzero(np.diff(columns)) + 1)
 
@@ -81,14 +83,16 @@ def _clipped_sums(
         finite = jnp.isfinite(sizes.norm) & jnp.isfinite(sizes.reach)
         finite = finite.all(1, keepdims=True) if drops_whole else finite
         scales = _coefficients(sizes, limits, rule, finite & mask[:, None])
-        return _Weights(scales, ~finite, advice, jnp.where(finite, sizes.norm, jnp.nan).max(1))
+        norms = jnp.where(finite, sizes.norm, jnp.nan)
+        largest = jnp.stack([norms, norms - limits[None]], axis=2).max(1)
+        return _Weights(scales, ~finite, advice, largest)
 
     holder = held.Holder(gradients, limits.dtype)
     weights = holder.read(weigh)
     cleaned = holder.without(weights.bad, [0] * len(columns) if drops_whole else columns)
     each = list(zip(lax.unstack(weights.scales, 1), lax.unstack(limits), strict=True))
     rows = zip(cleaned, weights.advice, columns, strict=True)
-    return [sums.weighted_sum(g, advice, *each[c]) for g, advice, c in rows], weights.norms
+    return [sums.weighted_sum(g, advice, *each[c]) for g, advice, c in rows], weights.sizes
 
 
 def _for_limit(gradient: Gradient, limit: float) -> Gradient:
@@ -109,7 +113,7 @@ class Clipper:
     """The threshold, if the rule adapts."""
 
     def _clip(self, gradients: ByPlace, groups: Sequence[Group], mask: Array) -> Measured:
-        """The sums for some groups, taken as not stacked, and each row's largest norm."""
+        """The sums for some groups, taken as not stacked, and each row's sizes."""
         parts = {p: _for_limit(gradients[p], group.norm) for group in groups for p in group.members}
         columns = tuple(number for number, group in enumerate(groups) for _ in group.members)
         setting = _Setting(self.rule, columns, all(group.layers is None for group in self.groups))
@@ -118,43 +122,42 @@ class Clipper:
         totals, largest = held.jitted(_clipped_sums, list(parts.values()), setting, mask, limits)
         return dict(zip(parts, totals, strict=True)), largest
 
-    def layer(self, gradients: ByPlace, mask: Array) -> Sums:
-        """The sums for one layer of some stacked groups, which must be whole."""
+    def layer(self, gradients: ByPlace, mask: Array) -> Measured:
+        """The sums and sizes for one layer of some stacked groups, which must be whole."""
         groups = [group for group in self.groups if group.members[0] in gradients]
-        return self._clip(gradients, groups, mask)[0]
+        return self._clip(gradients, groups, mask)
 
     def _stack(self, gradients: ByPlace, groups: Sequence[Group], mask: Array) -> Measured:
         places = [place for group in groups for place in group.members]
 
         def one(layer: list[Gradient]) -> list[Array]:
-            totals, norms = self._clip(dict(zip(places, layer, strict=True)), groups, mask)
-            return [*(totals[place] for place in places), norms]
+            totals, sizes = self._clip(dict(zip(places, layer, strict=True)), groups, mask)
+            return [*(totals[place] for place in places), sizes]
 
         stacked = [gradients[place] for place in places]
-        *totals, norms = layers.for_each(one, stacked, len(mask), self.dtype)
-        return dict(zip(places, totals, strict=True)), norms.max(0, initial=0)
+        *totals, sizes = layers.for_each(one, stacked, len(mask), self.dtype)
+        return dict(zip(places, totals, strict=True)), sizes.max(0, initial=0)
 
-    def __call__(self, gradients: ByPlace, mask: Array, losses: Array | None = None) -> Measured:
+    def __call__(self, gradients: ByPlace, mask: Array, known: Sequence[Array] = ()) -> Measured:
         """Each leaf's sum of clipped gradients, and the counts of a `Tally`.
 
-        `gradients` may leave out whole groups. The rows' `losses` then stand in for their norms,
-        in the counts alone.
+        `gradients` may leave out whole groups, whose sizes are `known` from `layer`.
 
         Guarantee:
             One row changes a group's sums, in each layer, by at most its norm, within 0.1%, and
-            the votes by at most ½. A masked row adds nothing. Nor does one with a non-finite
-            entry, to any group or, if some are stacked, to that group and layer.
+            each count by at most 1, or ½ for the votes. A masked row adds nothing. Nor does one
+            with a non-finite entry, to any group or, if some are stacked, to that group and layer.
         """
         groups = [group for group in self.groups if group.members[0] in gradients]
         totals: Sums = {}
-        each = [] if losses is None else [jnp.where(jnp.isfinite(losses), 1.0, jnp.nan)]
+        each = list(known)
         for count in dict.fromkeys(group.layers for group in groups):
             alike = [group for group in groups if group.layers == count]
-            more, norms = (self._clip if count is None else self._stack)(gradients, alike, mask)
+            more, sizes = (self._clip if count is None else self._stack)(gradients, alike, mask)
             totals |= more
-            each.append(norms)
-        norms = functools.reduce(jnp.maximum, each)
+            each.append(sizes)
+        norms, excess = lax.unstack(functools.reduce(jnp.maximum, each), 1)
         votes = (norms <= jnp.asarray(self.bound, self.dtype)).astype(jnp.float32) - 0.5
-        flags = jnp.ones_like(mask), jnp.isnan(norms), norms > _ZERO
+        flags = jnp.ones_like(mask), jnp.isnan(norms), norms > _ZERO, excess > 0
         rows = jnp.stack([votes, *(flag.astype(jnp.float32) for flag in flags)], axis=1)
         return totals, jnp.where(mask[:, None], rows, 0).sum(0)

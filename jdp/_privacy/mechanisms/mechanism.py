@@ -33,6 +33,22 @@ class Settings(NamedTuple):
         pairs = enumerate(self._asdict().items())
         return {k: v for i, (k, v) in pairs if i < 6 or v != self._field_defaults[k]}
 
+    def check_data(self, owner: str, unit: str, name: str, length: int, fix: str) -> None:
+        """Refuses data of another unit or length than its `owner`, a plan or a budget, is for."""
+        if unit != self.unit:
+            raise ValueError(
+                f"A {owner} with unit='user' goes with data from jdp.by_user, and only with that. "
+                f"This {owner} has unit={self.unit!r}, and data is "
+                f"{'not ' * (unit != 'user')}grouped."
+            )
+        is_near = not self.exact_size and 0.5 <= length / self.dataset_size <= 2
+        if length != self.dataset_size and not is_near:
+            raise ValueError(
+                f"{name} has {length} {unit}s, but the {owner} has dataset_size="
+                f"{self.dataset_size}. {fix} With exact_size=False, dataset_size may be a rounded "
+                "or noisy figure within a factor of two."
+            )
+
 
 class Sampler(abc.ABC):
     """Picks each step's records."""

@@ -1,0 +1,1 @@
+"""One account for the runs and the statistics of a whole project."""

@@ -1,0 +1,416 @@
+"""The budget: one ε for a project's runs and statistics. Pickles name it by this module."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from jdp import _checks, _slips
+from jdp._budget import queries, runs, search
+from jdp._budget.journal import Journal
+from jdp._budget.queries import Bins, Limit, Limits, Query
+from jdp._budget.search import Candidate, Outcome, Trial
+from jdp._budget.terms import Request, Terms
+from jdp._privacy import composition
+from jdp._privacy.accounting.events import as_dp_event
+from jdp._privacy.plan import Plan
+from jdp._privacy.report import Report, round_up
+from jdp._types import Json, PyTree
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
+
+# Shares such as ten of 0.1 may add up to a little over 1. The noise is raised to match.
+_MOST = 1 + 1e-9
+
+
+def _checked_name(name: str | None) -> str | None:
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string, but it is {name!r}.")
+    return name
+
+
+def _spent(entries: Json) -> float:
+    return math.fsum(release["share"] for release in entries["statistics"])
+
+
+def _described(release: Json) -> str:
+    name = "" if release["name"] is None else f" ({release['name']})"
+    return f"a {release['kind']}{name} at share {release['share']:.4g}"
+
+
+class Budget:
+    """One (ε, δ) for a whole project: its training runs, its tuning and its statistics.
+
+    It fixes at the start how many runs there are, and a reserve for statistics. The runs get the
+    least noise that keeps the whole within ε. Whatever would overspend it raises `ValueError`, and
+    spends nothing. Every process of a multi-process program makes the same calls.
+
+    Args:
+        dataset_size: The number of examples, or of users. It is treated as public.
+        epsilon, delta: The guarantee of the whole.
+        runs: The number of training runs, which are equal in their noise, batch size and steps.
+        statistics: The reserve is the one Gaussian release that alone would cost this share of ε.
+            It takes far less than that share from the runs.
+        path: A file that keeps the account across restarts and between programs. Each release is
+            recorded there before it is returned. Only a budget with a path can be pickled.
+        search: "logarithmic", "geometric" or "poisson". The number of runs is then secret, drawn
+            from that distribution with mean `runs`, and `search` returns only the best.
+        **plan_options: `batch_size`, `epochs` or `steps`, and any other setting of `Plan`.
+
+    Attributes:
+        epsilon: The ε of all that is reserved: at most the target, and within about 1% of it.
+        remaining: The share of the reserve that statistics have not spent yet.
+
+    Guarantee:
+        All that the budget's runs and statistics release is together (ε, δ)-differentially private
+        for adding or removing one unit. Each may be chosen by looking at the earlier ones. Row i of
+        a statistic's data must depend on unit i and on what is public or released, and no other.
+
+    Example:
+        >>> import numpy as np, optax, jdp
+        >>> x = np.random.default_rng(0).normal(5, 1, 1000)
+        >>> terms = {"dataset_size": 1000, "batch_size": 100, "steps": 2}
+        >>> budget = jdp.Budget(epsilon=3, delta=1e-5, runs=2, **terms)
+        >>> centre = budget.mean(x, bounds=(0, 10), share=0.5)
+        >>> loss, sgd = lambda w, x: (w - x) ** 2, optax.sgd(0.1)
+        >>> result = jdp.fit(loss, 0.0, x - centre, sgd, budget.plan(), clip=1.0, progress=False)
+        >>> result.epsilon < budget.report().epsilon <= 3
+        True
+
+    References:
+        Smith and Thakurta, on Gaussian releases that are chosen adaptively, arXiv:2210.17520.
+        Vadhan and Zhang, on concurrent composition, arXiv:2207.08335.
+    """
+
+    def __init__(
+        self,
+        *,
+        dataset_size: int,
+        epsilon: float,
+        delta: float,
+        runs: int = 1,
+        statistics: float = 0.1,
+        path: str | os.PathLike[str] | None = None,
+        search: Literal["logarithmic", "geometric", "poisson"] | None = None,
+        **plan_options: object,
+    ):
+        options = {"dataset_size": dataset_size, **plan_options}
+        self._request = Request.parse(epsilon, delta, runs, statistics, search, options)
+        asked = self._request.describe()
+
+        def first() -> Json:
+            lists: Json = {name: [] for name in ("plans", "runs", "statistics", "warnings")}
+            return {
+                "asked": asked,
+                "terms": self._request.terms().to_json(),
+                "search": None,
+                **lists,
+            }
+
+        self._journal = Journal(path, first)
+        stored = (entries := self._journal.read())["asked"]
+        both = (
+            (name, stored.get(name, "unset"), asked.get(name, "unset")) for name in stored | asked
+        )
+        if changes := [
+            f"{name} was {was} and is now {now}" for name, was, now in both if was != now
+        ]:
+            raise ValueError(
+                f"The budget in {self._journal.path} has other settings: {'; '.join(changes)}. Go "
+                "back to them, or use another path for a new budget, whose ε adds to this one's."
+            )
+        self._terms = Terms.from_json(entries["terms"])
+        self._released: list[np.ndarray] = []
+        self._is_searching = False
+        _slips.flag(*self._terms.report().warnings)
+
+    @property
+    def epsilon(self) -> float:
+        return self._terms.report().epsilon
+
+    @property
+    def delta(self) -> float:
+        return self._terms.delta
+
+    @property
+    def remaining(self) -> float:
+        left = 1 - _spent(self._journal.read())
+        return left if self._terms.statistics_noise and left > _MOST - 1 else 0.0
+
+    def __repr__(self) -> str:
+        return (
+            f"Budget(epsilon={round_up(self.epsilon)}, delta={self.delta:g}, "
+            f"runs={self._terms.runs}, remaining={self.remaining:.4g})"
+        )
+
+    def __reduce__(self) -> tuple[Callable[[], "Budget"], tuple[()]]:
+        if self._journal.path is None:
+            raise TypeError(
+                "A copy of a budget could spend it a second time. Give it a path, which all its "
+                "copies then share, or store budget.report()."
+            )
+        asked = self._request._asdict()
+        arguments = {**asked.pop("options"), **asked, "path": str(self._journal.path)}
+        return functools.partial(_reopened, arguments, self._journal.read()["id"]), ()
+
+    def plan(self, *, name: str | None = None) -> Plan:
+        """Hands out the plan of the next run, for `fit` or a loop of your own.
+
+        The budget also counts each run at its first step, so using a plan twice takes two runs. It
+        does not see those of a pickled or copied plan.
+
+        Args:
+            name: Asking again by the same name costs nothing, so that a restarted program can
+                resume its run.
+
+        Returns:
+            A `Plan`. Its ε, and that of its results, is for the one run.
+
+        Example:
+            >>> import numpy as np, jdp
+            >>> terms = {"dataset_size": 100_000, "batch_size": 100_000, "steps": 1}
+            >>> budget = jdp.Budget(epsilon=3, delta=1e-6, **terms)
+            >>> budget.plan(name="final") == budget.plan(name="final")
+            True
+        """
+        if self._terms.search:
+            raise ValueError("This budget pays only for the best of its runs: use budget.search.")
+        count, name = self._terms.runs, _checked_name(name)
+        self._journal.update(lambda entries: runs.hand_out(entries, count, name))
+        return runs.sponsored(self._terms, runs.EqualRuns(self._journal, count, self._released))
+
+    def search(
+        self, trial: Trial[Candidate, Outcome], candidates: Sequence[Candidate]
+    ) -> tuple[Candidate, Outcome]:
+        """Makes a secret number of runs, and returns only the best. It needs `Budget(search=...)`.
+
+        Args:
+            trial: `trial(candidate, plan)` trains once under the plan, and returns `(score,
+                result)`. The highest score wins. It must come from public data or from the run's
+                own `history`. A trial must print and keep nothing, and so `fit` shows no bar in it.
+            candidates: Settings to try. Each run draws one at random, so some may repeat or be
+                missed.
+
+        Returns:
+            The best run's `(candidate, result)`. A result of `fit` has the whole budget's ε.
+
+        Example:
+            >>> import numpy as np, optax, jdp
+            >>> terms = {"dataset_size": 1000, "batch_size": 1000, "steps": 2, "runs": 2}
+            >>> budget = jdp.Budget(epsilon=3, delta=1e-5, search="geometric", **terms)
+            >>> data, loss = np.ones(1000), lambda mean, x: (mean - x) ** 2
+            >>> def trial(rate, plan):
+            ...     options = {"clip": 1.0, "metrics": {"loss": (0, 1)}}
+            ...     result = jdp.fit(loss, 0.0, data, optax.sgd(rate), plan, **options)
+            ...     return -result.history["loss"][-1], result
+            >>> rate, best = budget.search(trial, [0.1, 1.0])
+            >>> best.epsilon == budget.epsilon
+            True
+
+        References:
+            Papernot and Steinke, Hyperparameter Tuning with Renyi Differential Privacy,
+            arXiv:2110.03620.
+        """
+        if not self._terms.search:
+            raise ValueError(
+                "This budget is for a fixed number of runs: loop over budget.plan(), or make one "
+                "with search='logarithmic'."
+            )
+        if not callable(trial):
+            raise TypeError(f"trial must be a function of (candidate, plan), not {trial!r}.")
+        if isinstance(candidates, dict | str) or not len(candidates):
+            raise ValueError(f"candidates must be a list of settings, but it is {candidates!r}.")
+        self._check_not_searching()
+        self._is_searching = True
+        try:
+            return search.best(self._journal, self._terms, self._released, trial, list(candidates))
+        finally:
+            self._is_searching = False
+
+    def mean(
+        self, data: object, *, bounds: Limits | None = None, share: float, name: str | None = None
+    ) -> PyTree:
+        """The noisy mean of each column.
+
+        Args:
+            data: An array, a data frame or column, a dict of them, or the result of `by_user`, with
+                a row for each of the budget's units. A user counts as the mean of their records.
+            bounds: Public `(low, high)`: numbers, or arrays with a value for each column. Or a dict
+                of such pairs by name, which picks those columns. A value beyond them counts as the
+                nearer one, and a missing one as the middle.
+            share: The part of the reserve to spend, in (0, 1]. The noise goes as 1/√share.
+            name: Asking again by the same name returns the first answer at no cost, whatever the
+                data is now, so that a program can be restarted.
+
+        Returns:
+            A number for each column, shaped like a row, or in a dict by name. For k columns, the
+            noise is `statistics_noise · √(k / share) · (high − low) / (2 · dataset_size)`, with
+            the report's `statistics_noise`. It can carry the result a little beyond the bounds.
+
+        Example:
+            >>> import numpy as np, jdp
+            >>> terms = {"dataset_size": 100_000, "batch_size": 100_000, "steps": 1}
+            >>> budget = jdp.Budget(epsilon=3, delta=1e-6, **terms)
+            >>> print(budget.mean(np.full(100_000, 7), bounds=(0, 10), share=0.5).round(1))
+            7.0
+        """
+        return self._release(queries.mean(data, bounds, self._terms.settings), share, name)
+
+    def histogram(
+        self,
+        data: object,
+        *,
+        bins: Bins | None = None,
+        bounds: Limits | None = None,
+        share: float,
+        name: str | None = None,
+    ) -> PyTree:
+        """Noisy counts of each column's values. A user's one count is spread over their records.
+
+        Args:
+            data, share, name: As for `mean`.
+            bins: Public. A number of classes 0, 1, 2..., or with `bounds` of equal ranges; a list
+                of edges; a list of categories as text, matched whatever their case or spacing; or a
+                dict of these by name. A number beyond the edges counts in the nearest bin. A
+                missing value or an unknown category counts in the last.
+            bounds: As for `mean`, if `bins` is a number of ranges.
+
+        Returns:
+            Counts, along a last axis of bins. They are floats, and may be below zero. For k
+            columns, the noise in each is `statistics_noise · √(k / share)`.
+
+        Example:
+            >>> import numpy as np, jdp
+            >>> terms = {"dataset_size": 100_000, "batch_size": 100_000, "steps": 1}
+            >>> budget = jdp.Budget(epsilon=3, delta=1e-6, **terms)
+            >>> pets = ["cat", "Dog", None, "dog"] * 25_000
+            >>> print(budget.histogram(pets, bins=["cat", "dog", "other"], share=0.5).round(-3))
+            [25000. 50000. 25000.]
+        """
+        query = queries.histogram(data, bins, bounds, self._terms.settings)
+        return self._release(query, share, name)
+
+    def quantile(
+        self,
+        data: object,
+        q: Limit = 0.5,
+        *,
+        bounds: Limits | None = None,
+        share: float,
+        name: str | None = None,
+    ) -> PyTree:
+        """Noisy quantiles of each column, found by halving the bounds 16 times.
+
+        Args:
+            data, bounds, share, name: As for `mean`, except that a missing value counts as lying at
+                the quantile, and so does not move it.
+            q: A level in (0, 1), or several.
+
+        Returns:
+            Values within the bounds, along a last axis of levels if there are several. For k
+            columns and m levels, each halving compares a rank whose noise is
+            `statistics_noise · √(16 k m / share) · max(q, 1 − q)`.
+
+        Example:
+            >>> import numpy as np, jdp
+            >>> terms = {"dataset_size": 100_000, "batch_size": 100_000, "steps": 1}
+            >>> budget = jdp.Budget(epsilon=3, delta=1e-6, **terms)
+            >>> ages = np.linspace(20, 60, 100_000)
+            >>> print(budget.quantile(ages, [0.25, 0.5], bounds=(0, 120), share=1).round())
+            [30. 40.]
+        """
+        return self._release(queries.quantile(data, q, bounds, self._terms.settings), share, name)
+
+    def report(self) -> Report:
+        """The guarantee of the whole project, to publish with its results.
+
+        Returns:
+            A `Report` on all that is reserved, used or not. It lists the statistics so far, and
+            repeats the warnings in its runs' reports.
+
+        Example:
+            >>> import numpy as np, jdp
+            >>> terms = {"dataset_size": 100_000, "batch_size": 100_000, "steps": 1}
+            >>> budget = jdp.Budget(epsilon=3, delta=1e-6, **terms)
+            >>> 2.95 < budget.report().epsilon <= 3
+            True
+        """
+        entries = self._journal.read()
+        started, spent = entries["runs"], entries["statistics"]
+        report = self._terms.report(
+            *(sum(r[key] for r in started) for key in ("uncounted", "forks"))
+        )
+        slips = [warning for warning in entries["warnings"] if warning not in report.warnings]
+        _slips.flag(*slips)
+        listed = map(_described, spent)
+        is_used = started or spent or entries["search"]
+        return dataclasses.replace(
+            report,
+            fixed_secret=any(run["fixed"] for run in started) if is_used else None,
+            mechanisms=(*report.mechanisms, *listed),
+            warnings=(*report.warnings, *slips),
+        )
+
+    def dp_event(self) -> "DpEvent":
+        """All that the report covers, as an event for other libraries' accountants.
+
+        Returns:
+            A `dp_accounting.DpEvent`, as for `Plan.dp_event`.
+
+        Example:
+            >>> import numpy as np, jdp
+            >>> terms = {"dataset_size": 100_000, "batch_size": 100_000, "steps": 1}
+            >>> budget = jdp.Budget(epsilon=3, delta=1e-6, **terms)
+            >>> len(budget.dp_event().events)  # The run, and the reserve.
+            2
+        """
+        return as_dp_event(composition.events([self.report()]))
+
+    def _check_not_searching(self) -> None:
+        if self._is_searching:
+            raise ValueError(
+                "A trial may not use the budget, since that would tell of runs that must stay "
+                "unseen. Score it on public data, or by its run's metrics."
+            )
+
+    def _release(self, query: Query, share: float, name: str | None) -> PyTree:
+        share, name = _checks.probability("share", share, allow_one=True), _checked_name(name)
+        self._check_not_searching()
+        if (noise := self._terms.statistics_noise) is None:
+            raise ValueError("The budget has statistics=0, so any statistic would overspend it.")
+        entry = {"name": name, "kind": query.kind, "share": share, "asked": query.digest}
+
+        def enter(entries: Json) -> list[list[PyTree]]:
+            for earlier in entries["statistics"]:
+                if name is not None and earlier["name"] == name:
+                    if any(earlier[key] != value for key, value in entry.items()):
+                        raise ValueError(
+                            f"The name {name!r} is taken by a {earlier['kind']} with other "
+                            "columns, bounds, bins or share. Ask as before, or by another name."
+                        )
+                    return earlier["answer"]
+            if _spent(entries) + share > _MOST:
+                raise ValueError(
+                    f"share={share:g} would overspend the reserve for statistics, of which "
+                    f"{max(1 - _spent(entries), 0):.6g} is left. Ask for less. To repeat a release "
+                    "after a restart at no cost, give it the same name=... both times."
+                )
+            answer = query.answer(noise * math.sqrt(_MOST / share), np.random.default_rng())
+            entries["statistics"].append(entry | {"answer": None if name is None else answer})
+            return answer
+
+        results = query.shaped(self._journal.update(enter))
+        self._released += map(np.copy, results)
+        return query.table.rebuild(results)
+
+
+def _reopened(arguments: Json, identity: str) -> Budget:
+    budget = Budget(**arguments) if os.path.exists(arguments["path"]) else None
+    if budget is None or budget._journal.read()["id"] != identity:
+        raise ValueError(f"The account of this budget is no longer in {arguments['path']}.")
+    return budget

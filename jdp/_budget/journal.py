@@ -1,0 +1,102 @@
+"""Keeps a budget's entries, in memory or in a file, and lets one writer at a time change them."""
+
+import contextlib
+import copy
+import fcntl
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import jax
+
+from jdp import _files, _processes
+from jdp._types import Json
+
+Result = TypeVar("Result")
+
+FORMAT = 1
+
+
+class Journal:
+    """Among the processes of one JAX program, only the first keeps it. The others hold a copy."""
+
+    def __init__(self, path: object, first: Callable[[], Json]):
+        """Opens the file if there is one, and otherwise starts with the entries of `first`."""
+        self.path = None if path is None else _files.local_path("path", path)
+        if self.path and self.path.is_dir():
+            self.path /= "jdp-budget.json"
+        self._lock, self._owner = threading.Lock(), os.getpid()
+        self._entries: Json = {}
+
+        def begin() -> Json:
+            if self.path and self.path.exists():
+                return self._load()
+            entries = {"format": FORMAT, "id": os.urandom(8).hex(), **first()}
+            if self.path is None:
+                return entries
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self._alone():
+                if not self.path.exists():
+                    _files.write(self.path, entries)
+            return self._load()
+
+        self._entries = _processes.on_first(begin)
+
+    def read(self) -> Json:
+        """The entries, which must not be changed. One process may call this alone."""
+        return self._load() if jax.process_index() == 0 else self._entries
+
+    def update(self, change: Callable[[Json], Result]) -> Result:
+        """Stores what `change` does to the entries, and only then returns its result.
+
+        If it raises, nothing is stored. Every process calls this together.
+        """
+        result, self._entries = _processes.on_first(lambda: self._apply(change))
+        return result
+
+    def note(self, change: Callable[[Json], None]) -> None:
+        """Like `update`, for what one process may find out alone."""
+        if jax.process_index() == 0:
+            self._apply(change)
+        else:
+            change(self._entries)
+
+    def _apply(self, change: Callable[[Json], Result]) -> tuple[Result, Json]:
+        if self.path is None and os.getpid() != self._owner:
+            raise ValueError(
+                "This budget was copied into a forked process, where it could be spent a second "
+                "time. Give it a path, so that all processes keep one account."
+            )
+        with self._alone():
+            before = self._load()
+            result = change(entries := copy.deepcopy(before))
+            if self.path and entries != before:
+                _files.write(self.path, entries)
+            self._entries = entries
+        return result, entries
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        with self._lock, contextlib.ExitStack() as stack:
+            if self.path:
+                lock = _files.open_private(self.path.with_name(f"{self.path.name}.lock"))
+                stack.callback(os.close, lock)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _load(self) -> Json:
+        if self.path is None:
+            return self._entries
+        try:
+            entries = _files.read(self.path, f"The budget in {self.path}", FORMAT)
+            if "id" not in entries or entries["id"] != self._entries.get("id", entries["id"]):
+                raise _files.Damaged("is not the one that was opened")
+        except (_files.Damaged, FileNotFoundError) as error:
+            fault = error if isinstance(error, _files.Damaged) else "is missing"
+            raise ValueError(
+                f"The budget's file {self.path} {fault}, so what has been spent is not known. "
+                "Restore its latest copy. For a new budget, give a path that does not exist yet; "
+                "its ε adds to that of anything released so far."
+            ) from None
+        return entries

@@ -1,0 +1,155 @@
+"""Turns the arguments of a statistic into one function for each column."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from jdp import _checks
+from jdp._budget import statistics, tables
+from jdp._budget.tables import Part, Table
+from jdp._privacy.mechanisms.mechanism import Settings
+from jdp._types import ArrayLike, PyTree
+
+Limit: TypeAlias = ArrayLike | Sequence[float]
+Limits: TypeAlias = tuple[Limit, Limit] | Mapping[Hashable, tuple[Limit, Limit]]
+Binning: TypeAlias = int | Sequence[float] | Sequence[str] | np.ndarray
+Bins: TypeAlias = Binning | Mapping[Hashable, Binning]
+Statistic: TypeAlias = "functools.partial[np.ndarray]"
+
+
+@dataclasses.dataclass(frozen=True)
+class Query:
+    kind: str
+    table: Table
+    columns: list[list[Statistic]]
+    """For each part, a statistic for each of its columns."""
+
+    @property
+    def digest(self) -> str:
+        """A hash of what is asked. It reads no values."""
+        asked = [[np.asarray(x).tolist() for x in f.keywords.values()] for f in self._each()]
+        shapes = [(part.name, part.values.shape[1:]) for part in self.table.parts]
+        return hashlib.sha256(repr((self.kind, shapes, asked)).encode()).hexdigest()
+
+    def _each(self) -> list[Statistic]:
+        return [statistic for part in self.columns for statistic in part]
+
+    def answer(self, noise_multiplier: float, rng: np.random.Generator) -> list[list[PyTree]]:
+        """Each part's results. Together they are one Gaussian release with this multiplier."""
+        noisy = statistics.gaussian(noise_multiplier * math.sqrt(len(self._each())), rng)
+
+        def of_part(part: Part, each: list[Statistic]) -> list[PyTree]:
+            pairs = zip(each, part.values.reshape(len(part.values), -1).T, strict=True)
+            return [f(x.astype(float), part.weights, noisy).tolist() for f, x in pairs]
+
+        return list(map(of_part, self.table.parts, self.columns))
+
+    def shaped(self, answer: list[list[PyTree]]) -> list[np.ndarray]:
+        pairs = zip(self.table.parts, map(np.array, answer), strict=True)
+        return [x.reshape(part.values.shape[1:] + x.shape[1:])[()] for part, x in pairs]
+
+
+def _labels(*settings: object) -> list[Hashable] | None:
+    """The columns that any of the settings gives by name."""
+    named = [setting for setting in settings if isinstance(setting, Mapping)]
+    if not all(named):
+        raise ValueError("Bounds or bins by name must name at least one column, but one is {}.")
+    return list(dict.fromkeys(label for setting in named for label in setting)) or None
+
+
+def _own(setting: PyTree, label: Hashable) -> PyTree:
+    return setting.get(label) if isinstance(setting, Mapping) else setting
+
+
+def _limits(bounds: PyTree, part: Part) -> list[tuple[float, float]]:
+    """The bounds of each of a part's columns."""
+    name = f"bounds[{part.label!r}]" if isinstance(bounds, Mapping) else "bounds"
+    pair, shape = _own(bounds, part.label), part.values.shape[1:]
+    low, high = _checks.bounds(name, pair)
+    is_clear = isinstance(pair, tuple) and not any(isinstance(limit, tuple) for limit in pair)
+    if low.shape == (2,) and not is_clear:
+        raise ValueError(
+            f"{name} is {pair!r}, which could be the lows and the highs, or a pair for each of two "
+            "columns. Write it as ([low, low], [high, high]), or by the columns' names."
+        )
+    try:
+        low, high = np.broadcast_to(low, shape), np.broadcast_to(high, shape)
+    except ValueError:
+        raise ValueError(
+            f"The limits in {name} have shape {low.shape}, but a row of {part.name} has {shape}."
+        ) from None
+    return list(zip(low.ravel().tolist(), high.ravel().tolist(), strict=True))
+
+
+def _bounded(
+    statistic: Callable[..., np.ndarray],
+    data: object,
+    bounds: Limits | None,
+    settings: Settings,
+    **more: object,
+) -> Query:
+    table = tables.read(data, _labels(bounds), lambda x, name, _: tables.numbers(x, name), settings)
+    one = functools.partial(functools.partial, statistic, **more)
+    columns = [[one(low=a, high=b) for a, b in _limits(bounds, part)] for part in table.parts]
+    return Query(statistic.__name__, table, columns)
+
+
+def mean(data: object, bounds: Limits | None, settings: Settings) -> Query:
+    return _bounded(statistics.mean, data, bounds, settings, size=settings.dataset_size)
+
+
+def quantile(data: object, q: Limit, bounds: Limits | None, settings: Settings) -> Query:
+    levels = [_checks.probability("q", level) for level in np.asarray(q, object).flat]
+    if not levels:
+        raise ValueError("q must hold at least one level, such as 0.5 for the median.")
+    return _bounded(statistics.quantile, data, bounds, settings, q=np.reshape(levels, np.shape(q)))
+
+
+def _is_categories(bins: PyTree) -> bool:
+    return np.ndim(bins) == 1 and any(isinstance(category, str) for category in bins)
+
+
+def _edges(bins: PyTree, bounds: Limits | None, part: Part) -> list[np.ndarray]:
+    """The edges for each of a part's columns."""
+    name = f"bins[{part.label!r}]" if isinstance(bins, Mapping) else "bins"
+    bins, width = _own(bins, part.label), part.values[0].size
+    if bins is None or isinstance(bins, str | set):
+        raise ValueError(
+            f"{name} must be a count, a list of edges or a list of categories, but it is {bins!r}. "
+            "Take them from what is public, and never from the data."
+        )
+    if np.ndim(bins) == 0:
+        count = _checks.integer(name, bins)
+        has_bounds = _own(bounds, part.label) is not None
+        limits = _limits(bounds, part) if has_bounds else [(0, count)] * width
+        return [np.linspace(low, high, count + 1) for low, high in limits]
+    if _own(bounds, part.label) is not None:
+        raise ValueError(f"{name} lists its bins, so leave out their bounds, or give a count.")
+    if _is_categories(bins):
+        if len(set(map(str, bins))) < len(bins):
+            raise ValueError(f"{name} names a category twice: {bins!r}.")
+        return [np.arange(len(bins) + 1)] * width
+    edges = np.asarray(bins, float)
+    if edges.ndim != 1 or len(edges) < 2 or not (edges[:-1] < edges[1:]).all():
+        raise ValueError(f"{name} must be two or more edges that increase, but it is {bins!r}.")
+    return [edges] * width
+
+
+def histogram(data: object, bins: Bins | None, bounds: Limits | None, settings: Settings) -> Query:
+    def convert(column: object, name: str, label: Hashable) -> np.ndarray:
+        if _is_categories(own := _own(bins, label)):
+            return tables.codes(column, own)
+        try:
+            return tables.numbers(column, name)
+        except TypeError as error:
+            raise TypeError(f"{error} To count text, list its categories in bins.") from None
+
+    table = tables.read(data, _labels(bins, bounds), convert, settings)
+    one = functools.partial(functools.partial, statistics.histogram)
+    columns = [[one(edges=edges) for edges in _edges(bins, bounds, part)] for part in table.parts]
+    return Query("histogram", table, columns)

@@ -1,0 +1,116 @@
+"""The best of a random number of runs (Papernot and Steinke, arXiv:2110.03620)."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from jdp._budget import runs
+from jdp._budget.journal import Journal
+from jdp._budget.terms import Terms
+from jdp._privacy.account import Sponsor
+from jdp._privacy.plan import Plan
+from jdp._privacy.randomness import keys
+from jdp._privacy.randomness.threefry import Threefry
+from jdp._privacy.report import Report
+from jdp._privacy.state import PrivatizeState
+from jdp._types import ArrayLike, Json
+
+Candidate = TypeVar("Candidate")
+Outcome = TypeVar("Outcome")
+Trial = Callable[[Candidate, Plan], tuple[ArrayLike, Outcome]]
+
+_SPENT = "The budget's one search has been made, and another would overspend it."
+
+
+def count(kind: str, mean: int, rng: np.random.Generator) -> int:
+    """Draws the number of runs."""
+    if kind == "poisson":
+        return int(rng.poisson(mean))
+    if kind == "geometric":
+        return int(rng.geometric(1 / mean))
+    from scipy import optimize, stats
+
+    p = optimize.brentq(lambda p: stats.logser.mean(p) - mean, 0.1, 1 - 1e-9, xtol=1e-15)
+    return int(rng.logseries(p))
+
+
+@dataclasses.dataclass(eq=False)
+class _OneRun(Sponsor):
+    """Pays for the run of one trial, and keeps no trace of it."""
+
+    terms: Terms
+    charge: Callable[[], None]
+    released: Sequence[np.ndarray] = ()
+    key: bytes | None = None
+    is_open: bool = True
+    warnings: tuple[str, ...] = ()
+    is_hidden = True
+
+    def admit(self, state: PrivatizeState) -> None:
+        if state.fixed_secret:
+            raise ValueError("The runs of a search must be independent: leave out secret.")
+        if not self.is_open or self.key not in (None, state.key.tobytes()):
+            raise ValueError("A trial's plan pays for one run, inside that trial, and no other.")
+        self.charge()
+        self.key = state.key.tobytes()
+
+    def vouch(self, report: Report) -> Report:
+        self.warnings = tuple(dict.fromkeys([*self.warnings, *report.warnings]))
+        own = {name: getattr(report, name) for name in ("steps", "stopped", "mechanisms", "run")}
+        whole = self.terms.report(report.uncounted_steps, report.forks)
+        return dataclasses.replace(whole, **own, warnings=report.warnings)
+
+
+def _scored(returned: tuple[ArrayLike, Outcome]) -> tuple[float, Outcome]:
+    try:
+        score, outcome = returned
+        value = float(np.asarray(score, float).item())
+    except (TypeError, ValueError):
+        raise TypeError(
+            "trial must return (score, result), with a number that is higher for a better run, "
+            f"but it returned a {type(returned).__name__} that is no such pair."
+        ) from None
+    return -math.inf if math.isnan(value) else value, outcome
+
+
+def best(
+    journal: Journal,
+    terms: Terms,
+    released: Sequence[np.ndarray],
+    trial: Trial[Candidate, Outcome],
+    candidates: Sequence[Candidate],
+) -> tuple[Candidate, Outcome]:
+    """The search is charged just before its first step, so a trial that fails sooner is free."""
+    token = os.urandom(8).hex()
+
+    def enter(entries: Json, *, is_charged: bool = True) -> None:
+        if entries["search"] not in (None, token):
+            raise ValueError(_SPENT)
+        if is_charged:
+            entries["search"] = token
+
+    journal.update(lambda entries: enter(entries, is_charged=False))
+    rng, found = Threefry().on_host(keys.agreed(4)), None
+    for _ in range(count(str(terms.search), terms.runs, rng)):
+        candidate = candidates[int(rng.integers(len(candidates)))]
+        sponsor = _OneRun(terms, lambda: journal.update(enter), released)
+        try:
+            score, outcome = _scored(trial(candidate, runs.sponsored(terms, sponsor)))
+        finally:
+            sponsor.is_open = False
+        if found is None or score > found[0]:
+            found = score, candidate, outcome, sponsor.warnings
+        del outcome
+    journal.update(enter)
+    if found is None:
+        raise RuntimeError(
+            "The search drew no run, as a Poisson count does with chance "
+            f"{math.exp(-terms.runs):.2g}, and is spent. The other searches always have a run."
+        )
+    _, candidate, outcome, warnings = found
+    journal.update(lambda entries: runs.add_warnings(entries, warnings))
+    return candidate, outcome

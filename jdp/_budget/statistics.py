@@ -1,0 +1,59 @@
+"""Noisy statistics of one column.
+
+Each takes float64 values that may be anything, and weights that add up to at most 1 for each unit.
+All that it passes to `noisy`, taken as one vector, moves by at most 1 in L2 norm when a unit is
+added or removed, and its result depends on the values only through what `noisy` returns.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from jdp._privacy.accounting import tails
+
+Noisy = Callable[[np.ndarray], np.ndarray]
+
+ROUNDS = 16
+"""The halvings of its bounds by which a quantile is found."""
+
+
+def gaussian(std: float, rng: np.random.Generator) -> Noisy:
+    """Adds noise, and rounds to a public grid so that the last bits tell nothing of the sum."""
+    draws, grid = tails.draws(std), 2.0 ** (math.floor(math.log2(std)) - 16)
+
+    def noisy(exact: np.ndarray) -> np.ndarray:
+        noise = rng.standard_normal((draws, *np.shape(exact))).sum(0) / math.sqrt(draws)
+        return np.round((exact + std * noise) / grid) * grid
+
+    return noisy
+
+
+def mean(
+    values: np.ndarray, weights: np.ndarray, noisy: Noisy, low: float, high: float, size: int
+) -> np.ndarray:
+    middle, half = (low + high) / 2, (high - low) / 2
+    centred = np.clip((np.clip(values, low, high) - middle) / half, -1, 1)
+    return middle + half * noisy(weights @ np.nan_to_num(centred)) / size
+
+
+def histogram(
+    values: np.ndarray, weights: np.ndarray, noisy: Noisy, edges: np.ndarray
+) -> np.ndarray:
+    places = np.searchsorted(edges[1:-1], values, side="right")  # NaN sorts last.
+    return noisy(np.bincount(places, weights, minlength=len(edges) - 1))
+
+
+def quantile(
+    values: np.ndarray, weights: np.ndarray, noisy: Noisy, low: float, high: float, q: np.ndarray
+) -> np.ndarray:
+    """Bisects. A value adds 1 − q if it is at or below the midpoint, −q if above, and NaN 0."""
+    order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
+    ranked, below = values[order], np.append(0, np.cumsum(weights[order]))
+    levels = np.sort(q.ravel())
+    sensitivity = np.maximum(levels, 1 - levels) * math.sqrt(ROUNDS * q.size)
+    middles = np.full(q.size, (low + high) / 2)
+    for halvings in range(2, ROUNDS + 2):
+        excess = below[np.searchsorted(ranked, middles, side="right")] - levels * below[-1]
+        middles += np.where(noisy(excess / sensitivity) < 0, 1, -1) * (high - low) / 2**halvings
+    return np.sort(middles)[np.argsort(np.argsort(q.ravel()))].reshape(q.shape)

@@ -1,0 +1,132 @@
+"""Reads the data of a statistic as arrays of numbers, in which NaN stands for what is missing."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jdp._data import frames, leaves, sources
+from jdp._data.users import Users, plain_form
+from jdp._privacy.mechanisms.mechanism import Settings
+from jdp._types import PyTree
+
+Convert = Callable[[object, str, Hashable], np.ndarray]
+"""From what a column holds, its name for errors, and its label if it was asked for by one."""
+
+_WRONG_LENGTH = (
+    "Pass a value for every row. For a part of them, such as those held out, pass a column that is "
+    "0 or a bin of its own for the others."
+)
+
+
+class Part(NamedTuple):
+    label: Hashable
+    name: str
+    values: np.ndarray
+    """[records, ...]. Each entry of a record is a column."""
+    weights: np.ndarray
+
+
+class Table(NamedTuple):
+    parts: list[Part]
+    rebuild: Callable[[list[np.ndarray]], PyTree]
+    """Puts a result for each part where the part was."""
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or value is np.ma.masked or type(value).__name__ == "NAType"
+
+
+def numbers(column: PyTree, name: str) -> np.ndarray:
+    if np.ma.is_masked(column):
+        column = column.astype(float).filled(np.nan)
+    if isinstance(column, list) or getattr(column, "dtype", None) == np.dtype(object):
+        fill = np.frompyfunc(lambda value: np.nan if _is_missing(value) else value, 1, 1)
+        column = fill(np.asarray(column, object))
+    array = leaves.as_array(column, name)
+    if array.dtype.kind == "c":
+        raise TypeError(f"{name} is complex. Pass its real and imaginary parts.")
+    return array
+
+
+def codes(column: object, categories: Sequence[object]) -> np.ndarray:
+    """Each value's place among the categories, whatever its case or spacing, or else NaN."""
+    exact = {str(category): place for place, category in enumerate(categories)}
+    plain = {plain_form(text): place for text, place in reversed(exact.items())}
+
+    def code(value: object) -> float:
+        text = value if isinstance(value, bytes) else str(value)
+        found = exact[text] if text in exact else plain.get(plain_form(text), np.nan)
+        return np.nan if _is_missing(value) else found
+
+    return np.vectorize(code, [float])(np.asarray(column, object))
+
+
+def _leaf(data: object, name: str, label: Hashable, convert: Convert) -> np.ndarray:
+    found = frames.columns(data, name) if frames.is_frame(data) else None
+    if isinstance(found, list):
+        return np.column_stack([convert(x.to_numpy(), f"{name}[{k!r}]", label) for k, x in found])
+    return convert(data if found is None else found, name, label)
+
+
+def _by_label(data: object, labels: Sequence[Hashable]) -> list[object]:
+    found = frames.columns(data, "data") if frames.is_frame(data) else None
+    if isinstance(found, list):
+        held = [(label, x.to_numpy() if label in labels else None) for label, x in found]
+    elif isinstance(data, Mapping):
+        held = list(data.items())
+    else:
+        raise TypeError(
+            "Bounds or bins by name need a data frame or a dict, but data is a "
+            f"{type(data).__name__}. Give them by position."
+        )
+    known = [label for label, _ in held]
+    for label in labels:
+        if known.count(label) != 1:
+            raise ValueError(f"data must have one column named {label!r}, but it has {known}.")
+    return [held[known.index(label)][1] for label in labels]
+
+
+def _is_lazy(data: object) -> bool:
+    """Whether it is a dataset that gives one record at a time."""
+    is_plain = hasattr(data, "shape") and hasattr(data, "dtype")
+    is_plain |= isinstance(data, list | tuple | Mapping) or frames.is_frame(data)
+    return not is_plain or (isinstance(data, list) and any(isinstance(x, Mapping) for x in data))
+
+
+def read(
+    data: object, labels: Sequence[Hashable] | None, convert: Convert, settings: Settings
+) -> Table:
+    """All of the data or, with `labels`, those of its columns."""
+    users = data if isinstance(data, Users) else None
+    if users is not None:
+        positions, weights = users.weights()
+        data = rows = users.records.take(positions)
+        if labels and users.records.labels:
+            data = dict(zip(users.records.labels, rows.T, strict=True))
+    elif _is_lazy(data):
+        source = sources.as_source(data, settings.dataset_size)
+        data = source.take(np.arange(len(source)))
+
+    if labels:
+        found = zip(labels, _by_label(data, labels), strict=True)
+        named = [(label, f"data[{label!r}]", column) for label, column in found]
+    else:
+        data = dict(data) if isinstance(data, Mapping) else data
+        entries, structure = jax.tree.flatten_with_path(data, lambda x: isinstance(x, list))
+        named = [(None, f"data{jax.tree_util.keystr(path)}", leaf) for path, leaf in entries]
+    parts = []
+    for label, name, column in named:
+        values = _leaf(column, name, label, convert)
+        if not values.ndim or not values.size:
+            raise ValueError(f"{name} must have a row for each record, but it is {values.shape}.")
+        unit, length = ("example", len(values)) if users is None else ("user", len(users))
+        settings.check_data("budget", unit, name, length, _WRONG_LENGTH)
+        parts.append(Part(label, name, values, np.ones(length) if users is None else weights))
+    if not parts:
+        raise ValueError(f"data must hold at least one array, but it is {data!r}.")
+    if labels:
+        return Table(parts, lambda results: dict(zip(labels, results, strict=True)))
+    return Table(parts, functools.partial(jax.tree.unflatten, structure))

@@ -1,0 +1,158 @@
+"""What a budget fixes at the start: its runs, their noise, and the reserve for statistics."""
+
+import dataclasses
+import functools
+import inspect
+import math
+import warnings
+from typing import NamedTuple
+
+from jdp import _checks
+from jdp._privacy import composition
+from jdp._privacy.accounting import accountant
+from jdp._privacy.accounting.events import Event
+from jdp._privacy.mechanisms.mechanism import Settings, pick
+from jdp._privacy.plan import Plan
+from jdp._privacy.report import NOT_COVERED, Report
+from jdp._slips import PrivacyWarning
+from jdp._types import Json
+
+# The share of ε that is left unused, so that an accountant with a coarser grid finds it kept too.
+_MARGIN = 0.005
+_MOST_RUNS = 10_000
+
+
+class Request(NamedTuple):
+    """A budget's arguments, checked."""
+
+    epsilon: float
+    delta: float
+    runs: int
+    statistics: float
+    search: str | None
+    options: Json
+    """The rest of a plan's arguments, as they were given."""
+
+    @classmethod
+    def parse(
+        cls,
+        epsilon: float,
+        delta: float,
+        runs: int,
+        statistics: float,
+        search: object,
+        options: Json,
+    ) -> "Request":
+        known = set(inspect.signature(Plan).parameters) - {"epsilon", "delta", "noise_multiplier"}
+        if unknown := sorted(options.keys() - known):
+            raise TypeError(
+                f"Budget does not take {unknown}. It works out the noise, and gives a plan only "
+                f"{sorted(known)}."
+            )
+        if "batch_size" not in options:
+            raise TypeError("Budget needs the batch_size of its runs, and their epochs or steps.")
+        statistics = _checks.number("statistics", statistics, allow_zero=True)
+        if statistics >= 1:
+            raise ValueError(f"statistics is a share of ε, below 1, but it is {statistics}.")
+        if (runs := _checks.integer("runs", runs)) > _MOST_RUNS:
+            raise ValueError(f"runs must be at most {_MOST_RUNS:,}, but it is {runs:,}.")
+        kind = None if search is None else str(search).lower()
+        if kind not in (None, *composition.SEARCHES):
+            raise ValueError(f"search must be one of {[*composition.SEARCHES]}, not {search!r}.")
+        if kind and runs == 1:
+            raise ValueError("With search, runs is the mean number of runs: give at least 2.")
+        target = _checks.number("epsilon", epsilon), _checks.probability("delta", delta)
+        return cls(*target, runs, statistics, kind, options)
+
+    @property
+    def _automatic(self) -> list[str]:
+        return [k for k, v in self.options.items() if isinstance(v, str) and v == "auto"]
+
+    def _settings(self, **changes: object) -> Settings:
+        with warnings.catch_warnings(action="ignore", category=PrivacyWarning):
+            return Settings.of(Plan(delta=self.delta, **self.options | changes))  # type: ignore[arg-type]
+
+    def _plain(self) -> Settings:
+        """The settings before any noise, with defaults for what is still to be chosen."""
+        defaults = {name: Settings._field_defaults[name] for name in self._automatic}
+        return self._settings(noise_multiplier=0, **defaults)
+
+    def describe(self) -> Json:
+        """What a stored budget is compared by. Epochs count as the steps that they come to."""
+        plan = self._plain().options | dict.fromkeys(self._automatic, "auto")
+        del plan["noise_multiplier"]
+        return {name: getattr(self, name) for name in self._fields[:-1]} | plan
+
+    def terms(self) -> "Terms":
+        """The least noise that keeps the whole within ε."""
+        import dp_accounting
+
+        reserve, settings = None, self._plain()
+        accountant.check_needs_noise(settings[1] / settings[0], settings.steps, self.delta)
+        if self.statistics:
+            reserve = float(
+                dp_accounting.get_sigma_gaussian(self.statistics * self.epsilon, self.delta)
+            )
+
+        def calibrated(settings: Settings) -> Terms:
+            def at(sigma: float) -> Terms:
+                plan = settings._replace(noise_multiplier=sigma)
+                return Terms(plan, self.delta, self.runs, self.search, reserve)
+
+            target = self.epsilon * (1 - _MARGIN * (1 - self.statistics))
+            try:
+                return at(accountant.calibrate(lambda s: at(s).events(), target, self.delta))
+            except ValueError as error:
+                error.add_note(f"The budget keeps statistics={self.statistics} of its ε apart.")
+                raise
+
+        terms = calibrated(settings)
+        return (
+            calibrated(self._settings(epsilon=terms.plan().epsilon)) if self._automatic else terms
+        )
+
+
+class Terms(NamedTuple):
+    """They are stored, so that a budget keeps its noise under other library versions."""
+
+    settings: Settings
+    delta: float
+    runs: int
+    search: str | None
+    statistics_noise: float | None
+
+    def to_json(self) -> Json:
+        return self._asdict() | {"settings": self.settings.options}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> "Terms":
+        return cls(**stored)._replace(settings=Settings(**stored["settings"]))
+
+    def events(self) -> list[Event]:
+        run = pick(self.settings).events(self.settings.steps)
+        return composition.project(run, self.runs, self.search, self.statistics_noise)
+
+    def plan(self) -> Plan:
+        with warnings.catch_warnings(action="ignore", category=PrivacyWarning):
+            return Plan(delta=self.delta, **self.settings._asdict())
+
+    @functools.lru_cache(maxsize=64)  # noqa: B019
+    def report(self, uncounted_steps: int = 0, forks: int = 0) -> Report:
+        """The guarantee of all that is reserved, and of any steps beyond it."""
+        unseen = ("what a trial prints or keeps, and how long the search takes",) * bool(
+            self.search
+        )
+        report = dataclasses.replace(
+            self.plan().report(),
+            runs=self.runs,
+            search=self.search,
+            statistics_noise=self.statistics_noise,
+            uncounted_steps=uncounted_steps,
+            forks=forks,
+            fixed_secret=False,
+            not_covered=("runs and releases made outside this budget", *unseen, *NOT_COVERED[1:]),
+        )
+        events = list(composition.events([report]))
+        epsilon, method = accountant.bound(events, self.delta)
+        advantage = accountant.advantage(events) if math.isfinite(epsilon) else 1.0
+        return dataclasses.replace(report, epsilon=epsilon, accountant=method, advantage=advantage)

@@ -1,0 +1,14 @@
+import numpy as np
+import pytest
+from caching import shared_compilations  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def seeded_statistics(monkeypatch):
+    """A budget asks NumPy for a generator with no seed. Here those come from one seed."""
+    seeds, make = np.random.SeedSequence(0), np.random.default_rng
+    monkeypatch.setattr(
+        np.random,
+        "default_rng",
+        lambda seed=None: make(seeds.spawn(1)[0] if seed is None else seed),
+    )
