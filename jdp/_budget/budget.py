@@ -17,6 +17,7 @@ from jdp._budget.search import Candidate, Outcome, Trial
 from jdp._budget.terms import Request, Terms
 from jdp._privacy import composition
 from jdp._privacy.accounting.events import as_dp_event
+from jdp._privacy.ledger import Ledger
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report, round_up
 from jdp._types import Json, PyTree
@@ -24,8 +25,8 @@ from jdp._types import Json, PyTree
 if TYPE_CHECKING:
     from dp_accounting import DpEvent
 
-# Shares such as ten of 0.1 may add up to a little over 1. The noise is raised to match.
-_MOST = 1 + 1e-9
+# Shares such as ten of float32's 0.1 may add up to a little over 1. The noise is raised to match.
+_MOST = 1 + 1e-6
 
 
 def _checked_name(name: str | None) -> str | None:
@@ -126,7 +127,7 @@ class Budget:
             )
         self._terms = Terms.from_json(entries["terms"])
         self._released: list[np.ndarray] = []
-        self._is_searching = False
+        self._ledger = Ledger()  # Its plans are equal, so a state may pass from one to another.
         _slips.flag(*self._terms.report().warnings)
 
     @property
@@ -166,7 +167,8 @@ class Budget:
 
         Args:
             name: Asking again by the same name costs nothing, so that a restarted program can
-                resume its run.
+                resume its run. If all plans are out, a new name takes over one that has no name
+                and whose run has not started.
 
         Returns:
             A `Plan`. Its ε, and that of its results, is for the one run.
@@ -182,7 +184,8 @@ class Budget:
             raise ValueError("This budget pays only for the best of its runs: use budget.search.")
         count, name = self._terms.runs, _checked_name(name)
         self._journal.update(lambda entries: runs.hand_out(entries, count, name))
-        return runs.sponsored(self._terms, runs.EqualRuns(self._journal, count, self._released))
+        sponsor = runs.EqualRuns(self._journal, count, self._released)
+        return runs.sponsored(self._terms, sponsor, self._ledger)
 
     def search(
         self, trial: Trial[Candidate, Outcome], candidates: Sequence[Candidate]
@@ -225,12 +228,8 @@ class Budget:
             raise TypeError(f"trial must be a function of (candidate, plan), not {trial!r}.")
         if isinstance(candidates, dict | str) or not len(candidates):
             raise ValueError(f"candidates must be a list of settings, but it is {candidates!r}.")
-        self._check_not_searching()
-        self._is_searching = True
-        try:
-            return search.best(self._journal, self._terms, self._released, trial, list(candidates))
-        finally:
-            self._is_searching = False
+        search.check_outside_trial()
+        return search.best(self._journal, self._terms, self._released, trial, list(candidates))
 
     def mean(
         self, data: object, *, bounds: Limits | None = None, share: float, name: str | None = None
@@ -251,6 +250,7 @@ class Budget:
             A number for each column, shaped like a row, or in a dict by name. For k columns, the
             noise is `statistics_noise · √(k / share) · (high − low) / (2 · dataset_size)`, with
             the report's `statistics_noise`. It can carry the result a little beyond the bounds.
+            With `exact_size=False`, half the share buys a noisy count to divide by.
 
         Example:
             >>> import numpy as np, jdp
@@ -371,16 +371,9 @@ class Budget:
         """
         return as_dp_event(composition.events([self.report()]))
 
-    def _check_not_searching(self) -> None:
-        if self._is_searching:
-            raise ValueError(
-                "A trial may not use the budget, since that would tell of runs that must stay "
-                "unseen. Score it on public data, or by its run's metrics."
-            )
-
     def _release(self, query: Query, share: float, name: str | None) -> PyTree:
         share, name = _checks.probability("share", share, allow_one=True), _checked_name(name)
-        self._check_not_searching()
+        search.check_outside_trial()
         if (noise := self._terms.statistics_noise) is None:
             raise ValueError("The budget has statistics=0, so any statistic would overspend it.")
         entry = {"name": name, "kind": query.kind, "share": share, "asked": query.digest}

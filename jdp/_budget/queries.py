@@ -28,13 +28,18 @@ class Query:
     table: Table
     columns: list[list[Statistic]]
     """For each part, a statistic for each of its columns."""
+    categories: Sequence[Sequence[str]] = ()
 
     @property
     def digest(self) -> str:
         """A hash of what is asked. It reads no values."""
         asked = [[np.asarray(x).tolist() for x in f.keywords.values()] for f in self._each()]
-        shapes = [(part.name, part.values.shape[1:]) for part in self.table.parts]
-        return hashlib.sha256(repr((self.kind, shapes, asked)).encode()).hexdigest()
+        shapes = [
+            (part.name, part.values.shape[1:], *map(str, part.columns)) for part in self.table.parts
+        ]
+        return hashlib.sha256(
+            repr((self.kind, shapes, asked, *self.categories)).encode()
+        ).hexdigest()
 
     def _each(self) -> list[Statistic]:
         return [statistic for part in self.columns for statistic in part]
@@ -66,10 +71,20 @@ def _own(setting: PyTree, label: Hashable) -> PyTree:
     return setting.get(label) if isinstance(setting, Mapping) else setting
 
 
+def _in_order(limit: PyTree, part: Part) -> PyTree:
+    """A pandas Series of limits goes by its labels, where those are the columns'."""
+    is_labelled = hasattr(limit, "reindex") and set(limit.index) == set(part.columns)
+    return limit.reindex(part.columns) if is_labelled else limit
+
+
 def _limits(bounds: PyTree, part: Part) -> list[tuple[float, float]]:
     """The bounds of each of a part's columns."""
     name = f"bounds[{part.label!r}]" if isinstance(bounds, Mapping) else "bounds"
     pair, shape = _own(bounds, part.label), part.values.shape[1:]
+    if isinstance(pair, tuple | list):
+        pair = (tuple if isinstance(pair, tuple) else list)(
+            _in_order(limit, part) for limit in pair
+        )
     low, high = _checks.bounds(name, pair)
     is_clear = isinstance(pair, tuple) and not any(isinstance(limit, tuple) for limit in pair)
     if low.shape == (2,) and not is_clear:
@@ -100,7 +115,9 @@ def _bounded(
 
 
 def mean(data: object, bounds: Limits | None, settings: Settings) -> Query:
-    return _bounded(statistics.mean, data, bounds, settings, size=settings.dataset_size)
+    statistic = statistics.mean if settings.exact_size else statistics.mean_of_unknown_number
+    query = _bounded(statistic, data, bounds, settings, size=settings.dataset_size)
+    return dataclasses.replace(query, kind="mean")
 
 
 def quantile(data: object, q: Limit, bounds: Limits | None, settings: Settings) -> Query:
@@ -111,7 +128,7 @@ def quantile(data: object, q: Limit, bounds: Limits | None, settings: Settings) 
 
 
 def _is_categories(bins: PyTree) -> bool:
-    return np.ndim(bins) == 1 and any(isinstance(category, str) for category in bins)
+    return np.ndim(bins) == 1 and any(isinstance(x, str | bytes | bool | np.bool_) for x in bins)
 
 
 def _edges(bins: PyTree, bounds: Limits | None, part: Part) -> list[np.ndarray]:
@@ -143,7 +160,7 @@ def _edges(bins: PyTree, bounds: Limits | None, part: Part) -> list[np.ndarray]:
 def histogram(data: object, bins: Bins | None, bounds: Limits | None, settings: Settings) -> Query:
     def convert(column: object, name: str, label: Hashable) -> np.ndarray:
         if _is_categories(own := _own(bins, label)):
-            return tables.codes(column, own)
+            return tables.codes(column, name, own)
         try:
             return tables.numbers(column, name)
         except TypeError as error:
@@ -152,4 +169,5 @@ def histogram(data: object, bins: Bins | None, bounds: Limits | None, settings: 
     table = tables.read(data, _labels(bins, bounds), convert, settings)
     one = functools.partial(functools.partial, statistics.histogram)
     columns = [[one(edges=edges) for edges in _edges(bins, bounds, part)] for part in table.parts]
-    return Query("histogram", table, columns)
+    listed = filter(_is_categories, (_own(bins, part.label) for part in table.parts))
+    return Query("histogram", table, columns, [list(map(str, own)) for own in listed])

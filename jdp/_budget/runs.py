@@ -9,6 +9,7 @@ from jdp import _slips
 from jdp._budget.journal import Journal
 from jdp._budget.terms import Terms
 from jdp._privacy.account import Sponsor
+from jdp._privacy.ledger import Ledger
 from jdp._privacy.plan import Plan
 from jdp._privacy.randomness import keys
 from jdp._privacy.report import Report
@@ -22,9 +23,10 @@ _SHARED_NOISE = (
 _THE_REST = "the other runs and the statistics of its budget, whose own report covers them all"
 
 
-def sponsored(terms: Terms, sponsor: Sponsor) -> Plan:
+def sponsored(terms: Terms, sponsor: Sponsor, ledger: Ledger) -> Plan:
     plan = terms.plan()
-    object.__setattr__(plan, "_kept", dataclasses.replace(plan._account, sponsor=sponsor))
+    account = dataclasses.replace(plan._account, sponsor=sponsor, ledger=ledger)
+    object.__setattr__(plan, "_kept", account)
     return plan
 
 
@@ -34,13 +36,20 @@ def hand_out(entries: Json, runs: int, name: str | None) -> None:
     if name is not None and name in plans:
         return
     plans += [None] * (len(entries["runs"]) - len(plans))
-    if len(plans) >= runs:
+    if len(plans) < runs:
+        plans.append(name)
+    elif name is not None and None in plans and len(entries["runs"]) < runs:
+        plans[plans.index(None)] = name
+    else:
+        unused = (
+            " If one was lost before its first step, and is not in use elsewhere, take it over "
+            "with budget.plan(name='again')."
+        )
         raise ValueError(
             f"The budget has runs={runs}, and has handed out a plan for each. Another would "
             "overspend it. To get a run's plan again after a restart, ask for it by one name both "
-            "times: budget.plan(name=...)."
+            "times." + unused * (None in plans and len(entries["runs"]) < runs)
         )
-    plans.append(name)
 
 
 def add_warnings(entries: Json, warnings: Sequence[str]) -> None:
@@ -55,13 +64,12 @@ class EqualRuns(Sponsor):
     runs: int
     released: Sequence[np.ndarray] = ()
 
-    def admit(self, state: PrivatizeState) -> None:
+    def admit(self, state: PrivatizeState, *, follows_a_peek: bool = False) -> None:
         name, is_fixed = keys.run_name(state.key), bool(state.fixed_secret)
 
         def enter(entries: Json) -> bool:
             is_known = any(run["name"] == name for run in entries["runs"])
-            # A fixed secret gives a new run an old name. Other repeats are for the plan's ledger.
-            if is_known and (state.steps or not is_fixed):
+            if is_known and (state.steps or follows_a_peek):
                 return False
             if len(entries["runs"]) >= self.runs:
                 raise ValueError(
@@ -70,8 +78,8 @@ class EqualRuns(Sponsor):
                     "it from its checkpoint_dir or its optimizer state."
                 )
             entries["runs"].append({"name": name, "fixed": is_fixed, "uncounted": 0, "forks": 0})
-            add_warnings(entries, [_SHARED_NOISE] * is_known)
-            return is_known
+            add_warnings(entries, [_SHARED_NOISE] * (is_known and is_fixed))
+            return is_known and is_fixed
 
         if self.journal.update(enter):
             _slips.flag(_SHARED_NOISE)

@@ -11,7 +11,8 @@ import numpy as np
 from jdp._budget import runs
 from jdp._budget.journal import Journal
 from jdp._budget.terms import Terms
-from jdp._privacy.account import Sponsor
+from jdp._privacy.account import TRIAL, Sponsor
+from jdp._privacy.ledger import Ledger
 from jdp._privacy.plan import Plan
 from jdp._privacy.randomness import keys
 from jdp._privacy.randomness.threefry import Threefry
@@ -24,6 +25,14 @@ Outcome = TypeVar("Outcome")
 Trial = Callable[[Candidate, Plan], tuple[ArrayLike, Outcome]]
 
 _SPENT = "The budget's one search has been made, and another would overspend it."
+
+
+def check_outside_trial() -> None:
+    if TRIAL.get():
+        raise ValueError(
+            "A trial may not use the budget, since that would tell of runs that must stay unseen. "
+            "Score it on public data, or by its run's metrics."
+        )
 
 
 def count(kind: str, mean: int, rng: np.random.Generator) -> int:
@@ -50,10 +59,11 @@ class _OneRun(Sponsor):
     warnings: tuple[str, ...] = ()
     is_hidden = True
 
-    def admit(self, state: PrivatizeState) -> None:
+    def admit(self, state: PrivatizeState, *, follows_a_peek: bool = False) -> None:
         if state.fixed_secret:
             raise ValueError("The runs of a search must be independent: leave out secret.")
-        if not self.is_open or self.key not in (None, state.key.tobytes()):
+        goes_on = self.key == state.key.tobytes() and (state.steps or follows_a_peek)
+        if not self.is_open or not (self.key is None or goes_on):
             raise ValueError("A trial's plan pays for one run, inside that trial, and no other.")
         self.charge()
         self.key = state.key.tobytes()
@@ -98,9 +108,11 @@ def best(
     for _ in range(count(str(terms.search), terms.runs, rng)):
         candidate = candidates[int(rng.integers(len(candidates)))]
         sponsor = _OneRun(terms, lambda: journal.update(enter), released)
+        outside = TRIAL.set(sponsor)
         try:
-            score, outcome = _scored(trial(candidate, runs.sponsored(terms, sponsor)))
+            score, outcome = _scored(trial(candidate, runs.sponsored(terms, sponsor, Ledger())))
         finally:
+            TRIAL.reset(outside)
             sponsor.is_open = False
         if found is None or score > found[0]:
             found = score, candidate, outcome, sponsor.warnings

@@ -29,12 +29,26 @@ def gaussian(std: float, rng: np.random.Generator) -> Noisy:
     return noisy
 
 
+def _centred_sum(values: np.ndarray, weights: np.ndarray, low: float, high: float) -> np.ndarray:
+    """With the bounds at ±1, and NaN at 0."""
+    centred = (np.clip(values, low, high) - (low + high) / 2) / ((high - low) / 2)
+    return weights @ np.nan_to_num(np.clip(centred, -1, 1))
+
+
 def mean(
     values: np.ndarray, weights: np.ndarray, noisy: Noisy, low: float, high: float, size: int
 ) -> np.ndarray:
-    middle, half = (low + high) / 2, (high - low) / 2
-    centred = np.clip((np.clip(values, low, high) - middle) / half, -1, 1)
-    return middle + half * noisy(weights @ np.nan_to_num(centred)) / size
+    total = noisy(_centred_sum(values, weights, low, high))
+    return (low + high) / 2 + (high - low) / 2 * total / size
+
+
+def mean_of_unknown_number(
+    values: np.ndarray, weights: np.ndarray, noisy: Noisy, low: float, high: float, size: int
+) -> np.ndarray:
+    """The units are counted with noise too, and number within a factor of two of `size`."""
+    exact = np.array([_centred_sum(values, weights, low, high), weights.sum()])
+    total, count = noisy(exact / math.sqrt(2)) * math.sqrt(2)
+    return (low + high) / 2 + (high - low) / 2 * total / np.clip(count, size / 2, 2 * size)
 
 
 def histogram(

@@ -27,6 +27,8 @@ class Part(NamedTuple):
     values: np.ndarray
     """[records, ...]. Each entry of a record is a column."""
     weights: np.ndarray
+    columns: Sequence[Hashable]
+    """Their labels, if the part is a table."""
 
 
 class Table(NamedTuple):
@@ -36,12 +38,18 @@ class Table(NamedTuple):
 
 
 def _is_missing(value: object) -> bool:
-    return value is None or value is np.ma.masked or type(value).__name__ == "NAType"
+    return value is None or type(value).__name__ == "NAType"
+
+
+def _unmasked(column: PyTree) -> PyTree:
+    """With None for what is masked, in a NumPy masked array or one of pandas' own."""
+    if isinstance(column, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(column), np.array(None), column.data)
+    return np.asarray(column, object) if hasattr(column, "isna") else column
 
 
 def numbers(column: PyTree, name: str) -> np.ndarray:
-    if np.ma.is_masked(column):
-        column = column.astype(float).filled(np.nan)
+    column = _unmasked(column)
     if isinstance(column, list) or getattr(column, "dtype", None) == np.dtype(object):
         fill = np.frompyfunc(lambda value: np.nan if _is_missing(value) else value, 1, 1)
         column = fill(np.asarray(column, object))
@@ -51,30 +59,52 @@ def numbers(column: PyTree, name: str) -> np.ndarray:
     return array
 
 
-def codes(column: object, categories: Sequence[object]) -> np.ndarray:
+def _spellings(value: object) -> list[Hashable]:
+    """What a value may be matched by, from the strictest.
+
+    A number goes by its value, since its type can depend on other rows: one null makes a column of
+    integers floats.
+    """
+    is_text = isinstance(value, str | bytes)
+    plain = plain_form(value if isinstance(value, bytes) else str(value))
+    try:
+        number = float({"true": "1", "false": "0"}.get(plain, plain) if is_text else value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        return [value, (plain,)] if is_text else [(plain,)]
+    with np.errstate(over="ignore"):
+        return [*[value] * is_text, number, ("float32", float(np.float32(number)))]
+
+
+def codes(column: PyTree, name: str, categories: Sequence[object]) -> np.ndarray:
     """Each value's place among the categories, whatever its case or spacing, or else NaN."""
-    exact = {str(category): place for place, category in enumerate(categories)}
-    plain = {plain_form(text): place for text, place in reversed(exact.items())}
+    if getattr(getattr(column, "dtype", None), "kind", "O") in "mM":
+        raise TypeError(f"{name} holds dates or durations. Turn them into numbers or text.")
+    ranked = reversed(list(enumerate(categories)))
+    places = {key: place for place, category in ranked for key in _spellings(category)}
 
-    def code(value: object) -> float:
-        text = value if isinstance(value, bytes) else str(value)
-        found = exact[text] if text in exact else plain.get(plain_form(text), np.nan)
-        return np.nan if _is_missing(value) else found
+    @functools.cache
+    def code(value: Hashable) -> float:
+        return next((places[key] for key in _spellings(value) if key in places), np.nan)
 
-    return np.vectorize(code, [float])(np.asarray(column, object))
+    each = np.vectorize(lambda value: np.nan if _is_missing(value) else code(value), [float])
+    return each(np.asarray(_unmasked(column), object))
 
 
-def _leaf(data: object, name: str, label: Hashable, convert: Convert) -> np.ndarray:
+def _leaf(
+    data: object, name: str, label: Hashable, convert: Convert
+) -> tuple[np.ndarray, Sequence[Hashable]]:
+    """The values and, for a table, its columns' labels."""
     found = frames.columns(data, name) if frames.is_frame(data) else None
-    if isinstance(found, list):
-        return np.column_stack([convert(x.to_numpy(), f"{name}[{k!r}]", label) for k, x in found])
-    return convert(data if found is None else found, name, label)
+    if not isinstance(found, list):
+        return convert(data if found is None else found, name, label), ()
+    each = [convert(frames.values(x), f"{name}[{key!r}]", label) for key, x in found]
+    return np.column_stack(each), [key for key, _ in found]
 
 
 def _by_label(data: object, labels: Sequence[Hashable]) -> list[object]:
     found = frames.columns(data, "data") if frames.is_frame(data) else None
     if isinstance(found, list):
-        held = [(label, x.to_numpy() if label in labels else None) for label, x in found]
+        held = [(label, frames.values(x) if label in labels else None) for label, x in found]
     elif isinstance(data, Mapping):
         held = list(data.items())
     else:
@@ -119,12 +149,15 @@ def read(
         named = [(None, f"data{jax.tree_util.keystr(path)}", leaf) for path, leaf in entries]
     parts = []
     for label, name, column in named:
-        values = _leaf(column, name, label, convert)
+        values, columns = _leaf(column, name, label, convert)
         if not values.ndim or not values.size:
             raise ValueError(f"{name} must have a row for each record, but it is {values.shape}.")
         unit, length = ("example", len(values)) if users is None else ("user", len(users))
         settings.check_data("budget", unit, name, length, _WRONG_LENGTH)
-        parts.append(Part(label, name, values, np.ones(length) if users is None else weights))
+        if users is None:
+            parts.append(Part(label, name, values, np.ones(length), columns))
+        else:
+            parts.append(Part(label, name, values, weights, () if labels else users.records.labels))
     if not parts:
         raise ValueError(f"data must hold at least one array, but it is {data!r}.")
     if labels:

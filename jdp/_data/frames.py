@@ -29,13 +29,24 @@ def is_frame(value: object) -> bool:
 Columns: TypeAlias = "list[tuple[Hashable, nw.Series[IntoSeries]]]"
 
 
+def values(column: "nw.Series[IntoSeries]") -> np.ndarray:
+    """A column's values. Left to itself, Arrow fills a null category in from another row."""
+    import narwhals as nw
+
+    found = column.to_numpy()
+    if not isinstance(column.dtype, nw.Categorical) or not column.null_count():
+        return found
+    blank = np.array(np.nan if found.dtype.kind in "iuf" else None)
+    return np.where(column.is_null().to_numpy(), blank, found)
+
+
 def columns(frame: object, name: str) -> "Columns | np.ndarray":
     """A table's labels and columns, or the values of a single column."""
     import narwhals as nw
 
     if hasattr(frame, "__arrow_c_array__"):
         if not hasattr(frame, "schema"):
-            return np.asarray(frame)
+            return np.asarray(getattr(frame, "dictionary_decode", lambda: frame)())
         frame = nw.from_arrow(frame, backend="pyarrow").to_native()
     labels = None
     if nw.dependencies.is_pandas_dataframe(frame):  # Its labels need not be distinct.
@@ -44,7 +55,7 @@ def columns(frame: object, name: str) -> "Columns | np.ndarray":
     if isinstance(found, nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame, which has no rows yet. Pass {name}.collect().")
     if isinstance(found, nw.Series):
-        return found.to_numpy()
+        return values(found)
     if not found.columns:
         raise ValueError(f"{name} has no columns.")
     return list(zip(labels or found.columns, found.iter_columns(), strict=True))
@@ -62,7 +73,7 @@ def as_array(frame: object, name: str) -> tuple[np.ndarray, list[Hashable]]:
     for label, column in labelled:
         key = f"{name}[{label!r}]"
         found[key + f" (column {len(found)})" * (key in found)] = column
-    matrix = np.column_stack([leaves.as_array(x.to_numpy(), key) for key, x in found.items()])
+    matrix = np.column_stack([leaves.as_array(values(x), key) for key, x in found.items()])
     dtype = jax.dtypes.canonicalize_dtype(matrix.dtype)
     for key, column in found.items():
         if dtype.kind == "f" and column.dtype.is_integer():

@@ -119,7 +119,7 @@ def readings(loss: Loss, rows: Rows, values: Array, aux: PyTree) -> Readings:
     entries = aux.items() if isinstance(aux, Mapping) else ()
     if found := {name: x for name, x in entries if isinstance(name, str) and is_scalar(x)}:
         found = mesh.automatically(means, mesh.row_spec(rows), records, found)
-    return Readings(rows.mask, found | {"loss": values})
+    return Readings(rows.mask, {"loss": values} | found)
 
 
 def _takes_batches(loss: Loss, params: Params, example: Example, *key: Key) -> bool:

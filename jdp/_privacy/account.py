@@ -1,6 +1,7 @@
 """What a run under a plan has spent, read from its state and from the plan's ledger."""
 
 import abc
+import contextvars
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -40,12 +41,16 @@ class Sponsor(abc.ABC):
     """Statistics that it has paid for, which a loss may therefore close over."""
 
     @abc.abstractmethod
-    def admit(self, state: PrivatizeState) -> None:
+    def admit(self, state: PrivatizeState, *, follows_a_peek: bool = False) -> None:
         """Counts the run that is about to step from this state, or raises. Every process calls."""
 
     @abc.abstractmethod
     def vouch(self, report: Report) -> Report:
         """Takes note of a run's report, and returns the one to give out."""
+
+
+TRIAL: contextvars.ContextVar[Sponsor | None] = contextvars.ContextVar("trial", default=None)
+"""While a trial of a search is under way, the sponsor of the one plan that it may use."""
 
 
 @dataclasses.dataclass(frozen=True)

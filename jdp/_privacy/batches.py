@@ -11,7 +11,7 @@ from jdp._data import loading
 from jdp._data.sources import Source
 from jdp._factored.batch import Batch
 from jdp._privacy import stamps
-from jdp._privacy.account import UNCOUNTED, Account
+from jdp._privacy.account import TRIAL, UNCOUNTED, Account
 from jdp._privacy.mechanisms.mechanism import Settings
 from jdp._privacy.randomness import keys
 from jdp._privacy.randomness.generator import NO_NONCE
@@ -40,6 +40,11 @@ def loader(
     plan, length = mechanism.fingerprint, len(source)
     _processes.check_same(plan=plan, secret=found.key, step=found.steps, length_of_data=length)
     account.read(state)
+    if TRIAL.get() not in (None, account.sponsor):
+        raise ValueError(
+            "A trial must train under the plan that it is given, since the search pays for no "
+            "other. Its steps and batch size cannot be varied, but a callback may stop it early."
+        )
     check_data(mechanism.settings, source)
     if found.steps >= mechanism.settings.steps:
         raise RuntimeError(
@@ -71,6 +76,7 @@ class Batches(Iterator[Batch]):
                 _slips.flag(_REORDERED)
             run.glimpse = glimpse
         self._load, self._sponsor, self._first = load, account.sponsor, found
+        self._follows_a_peek = ledger[found.key].was_only_peeked_at()
         self._loan = ledger.lend(found.key, range(found.steps, account.mechanism.settings.steps))
         weakref.finalize(self, self._loan.close)
 
@@ -83,7 +89,7 @@ class Batches(Iterator[Batch]):
             raise StopIteration
         # A new state's first batch may be only a peek, to compile with or to explain.
         if self._sponsor and (self._first.steps or self._loan.given or len(self) == 1):
-            self._sponsor.admit(self._first)
+            self._sponsor.admit(self._first, follows_a_peek=self._follows_a_peek)
             self._sponsor = None
         batch = self._load(self._loan.steps[self._loan.given])
         assert batch._origin is not None

@@ -31,7 +31,8 @@ def events(reports: Sequence[Report]) -> Iterator[Event]:
     for report in reports:
         settings = Settings.of(report)._replace(steps=report.planned_steps)
         mechanism = pick(settings)
-        run = mechanism.events(report.planned_steps if report.stopped else report.steps)
+        is_whole = report.stopped or report.search
+        run = mechanism.events(report.planned_steps if is_whole else report.steps)
         yield from project(run, report.runs, report.search, report.statistics_noise)
         if report.forks:  # Stretches cost the most if all but one are a single step long.
             yield from mechanism.events(report.uncounted_steps - report.forks + 1)

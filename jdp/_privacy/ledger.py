@@ -74,6 +74,11 @@ class Run:
     glimpse: bytes | None = None
     """A hash of some records, by which to see that their order has changed."""
 
+    def was_only_peeked_at(self) -> bool:
+        """Whether it has given out some batches, but so few that they can have been no run."""
+        is_short = all(loan.given < len(loan.steps) for loan in self.loans)
+        return is_short and 0 < sum(loan.given for loan in self.loans) <= _PEEKS
+
     def lender(self, steps: int) -> str | None:
         """The name of the loan that gave the last of these steps, if only one did."""
         names = [loan.name for loan in self.loans if steps - 1 in loan.steps[: loan.given]]

@@ -82,8 +82,10 @@ class Metrics:
             values = (readings.values[name].astype(jnp.float32) - (low + high) / 2) / (high - low)
             counts = readings.mask & ~jnp.isnan(values)
             totals.append(jnp.where(counts, jnp.clip(values, -0.5, 0.5), 0).sum())
-        shares = tally.clipped - tally.rows / 2, tally.dropped / 2
-        return jax.lax.stop_gradient(jnp.stack([*totals, *shares]))
+        shares = jnp.stack([tally.clipped - tally.rows / 2, tally.dropped / 2])
+        if readings:  # Whatever scaled or added clipped sums has done so to their counts too.
+            shares = jnp.where(tally.rows <= readings.mask.sum(dtype=jnp.float32), shares, jnp.nan)
+        return jax.lax.stop_gradient(jnp.hstack([*totals, shares]))
 
     def record(self, meter: Meter, step: Array, means: Array, accepted: Array) -> dict[str, Array]:
         """The curves, with the noisy means of the coordinates at this step."""

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import pickle
 
@@ -66,10 +67,10 @@ def test_the_report_covers_everything_and_can_be_stored():
 def test_shares_may_add_up_to_one_and_no_more():
     budget = small.budget()
     for _ in range(10):
-        budget.mean(toy.X, bounds=(0, 1), share=0.1)
+        budget.mean(toy.X, bounds=(0, 1), share=np.float32(0.1))
     assert budget.remaining == 0
     with pytest.raises(ValueError, match="overspend"):
-        budget.mean(toy.X, bounds=(0, 1), share=1e-8)
+        budget.mean(toy.X, bounds=(0, 1), share=1e-5)
     with pytest.raises(ValueError, match="statistics=0"):
         small.budget(statistics=0).mean(toy.X, bounds=(0, 1), share=0.1)
 
@@ -103,9 +104,11 @@ def test_a_large_delta_is_flagged_once():
 def test_plans_run_out_and_a_name_gives_one_again():
     budget = small.budget(runs=2)
     assert budget.plan(name="a") == budget.plan() == budget.plan(name="a")
-    for name in (None, "b"):
-        with pytest.raises(ValueError, match="runs=2"):
-            budget.plan(name=name)
+    with pytest.raises(ValueError, match=r"runs=2.*take it over"):
+        budget.plan()
+    budget.plan(name="b")
+    with pytest.raises(ValueError, match=r"runs=2.*both times\.$"):
+        budget.plan(name="c")
 
 
 def test_a_budget_without_a_path_cannot_be_copied():
@@ -162,6 +165,19 @@ def test_a_loop_of_your_own_is_counted_and_a_peek_is_not():
     assert plan.spent(own_run(plan)) == plan.epsilon
     with pytest.raises(ValueError, match="as many have started"):
         list(toy.batches(plan, plan.privatize(1.0).init(toy.PARAMS)))
+
+
+@pytest.mark.filterwarnings("ignore:The plan gave out")
+def test_a_second_run_from_one_first_state_is_counted(tmp_path):
+    def plan():
+        return small.budget(path=tmp_path, runs=2).plan(name="final")
+
+    state, first = plan().privatize(1.0).init(toy.PARAMS), plan()
+    list(itertools.islice(toy.batches(first, state), 2))  # A warm-up, and then its run.
+    list(toy.batches(first, state))
+    list(toy.batches(plan(), state))
+    with pytest.raises(ValueError, match="as many have started"):
+        list(toy.batches(first, state))
 
 
 def test_one_secret_for_two_runs_is_flagged_in_the_report():

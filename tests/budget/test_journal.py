@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from budget import small, spender
 
@@ -62,6 +63,14 @@ def test_a_name_gives_the_first_answer_again(path):
         with pytest.raises(ValueError, match="'counts' is taken by a histogram"):
             ask(**change)
     assert small.budget(path=path).remaining == 0.5
+
+
+def test_a_name_stands_for_one_order_of_columns_and_categories():
+    budget, table = small.budget(), pd.DataFrame({"a": ONES, "b": ONES})
+    budget.histogram(table, bins=["0", "1"], share=0.5, name="counts")
+    for data, bins in ((table[["b", "a"]], ["0", "1"]), (table, ["1", "0"])):
+        with pytest.raises(ValueError, match="is taken"):
+            budget.histogram(data, bins=bins, share=0.5, name="counts")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The best of a random number of runs."""
 
+import copy
 import itertools
 import json
 import math
@@ -98,6 +99,7 @@ def draw(plan, secret=None):
         (lambda b, plan: b.mean(toy.X, bounds=(0, 1), share=0.1), "may not use the budget", False),
         (lambda b, plan: b.plan(), "use budget.search", False),
         (lambda b, plan: tiny_run.fit(plan=plan, checkpoint_dir="x"), "checkpoint_dir", False),
+        (lambda b, plan: draw(copy.copy(plan)), "the plan that it is given", False),
         (lambda b, plan: draw(plan, secret=0), "leave out secret", False),
         (lambda b, plan: draw(plan) + draw(plan), "pays for one run", True),
         (lambda b, plan: draw(plan), r"must return \(score, result\)", True),
@@ -114,6 +116,14 @@ def test_a_trial_that_would_leak_is_refused(monkeypatch, trial, message, is_spen
         _, plan = budget.search(lambda _, plan: (0, plan), [None])
         with pytest.raises(ValueError, match="inside that trial"):
             draw(plan)
+
+
+def test_a_best_run_that_ended_early_composes_as_the_whole_search(monkeypatch):
+    def trial(_, plan):
+        return 0, plan.report(plan.privatize(1.0).init(toy.PARAMS))
+
+    budget = searching(monkeypatch, 1)
+    assert jdp.accounting.compose([budget.search(trial, [None])[1]]) == budget.epsilon
 
 
 def test_a_search_with_no_run_is_spent(monkeypatch):

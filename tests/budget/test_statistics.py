@@ -100,6 +100,9 @@ def test_one_unit_of_any_value_moves_a_statistic_by_at_most_its_share(kind, reco
     budgets = [small.budget(exact_size=False) for _ in range(2)]
     assert shift(ASKS[kind], budgets, np.vstack([X, records[0]]), X) <= mu
 
+    blanked = (np.vstack([X[1:], row]) for row in (records[0], [np.nan] * 3))
+    assert kind != "mean" or shift(ASKS[kind], [small.budget(), small.budget()], *blanked) <= mu
+
     ids = np.r_[np.arange(small.SIZE), [-1] * len(records)]
     budgets = [small.budget(exact_size=False, unit="user") for _ in range(2)]
     users = jdp.by_user(np.vstack([X, records]), ids, max_records=3)
@@ -191,6 +194,60 @@ def test_a_raw_table_is_read_by_name(table, exact):
     assert budget.mean(table["age"], bounds=(0, 100), share=0.1) == 57.5
     with pytest.raises(TypeError, match=r"data\['town'\] holds str"):
         budget.mean(table, bounds=(0, 1), share=0.1)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pl.Series,
+        pa.array,
+        lambda x: pa.array(x).dictionary_encode(),
+        lambda x: pa.table({"x": pa.array(x).dictionary_encode()}),
+        pd.Series,
+        lambda x: pd.Series(x, dtype="Int64").array,
+        lambda x: pd.Series(x, dtype="category"),
+        lambda x: np.ma.masked_invalid(np.array(x, float)),
+    ],
+)
+def test_one_missing_value_changes_how_no_other_row_is_read(column, exact):
+    budget, bins = small.budget(), ["-1", "1", "other"]
+    for last, counts, total in ((1, [32, 32, 0], 0), (None, [32, 31, 1], -1)):
+        data = column([-1, 1] * 31 + [-1, last])
+        assert np.ravel(budget.histogram(data, bins=bins, share=0.1)).tolist() == counts
+        assert budget.mean(data, bounds=(-1, 1), share=0.1) == total / 64
+
+
+def test_a_null_category_is_not_filled_in_for_training_either():
+    table = pa.table({"x": pa.array([1.0, None, 2.0]).dictionary_encode()})
+    rows = jdp.by_user(table, [0, 1, 2], max_records=1).take(np.arange(3))
+    np.testing.assert_array_equal(rows.values.ravel(), [1, np.nan, 2])
+
+
+@pytest.mark.parametrize(
+    ("values", "bins"),
+    [
+        ([False, True], [False, True, "other"]),
+        ([False, True], ["0", "1", "other"]),
+        ([0.0, 1.0], ["False", "True", "other"]),
+        (np.float32([0.1, 0.2]), ["0.1", "0.2", "other"]),
+        ([2**24, 2**24 + 1], [2**24, 2**24 + 1, "other"]),
+        (["a", "A"], ["a", "A", "other"]),
+        (np.array([b"a", b"B "]), ["A", "b", "other"]),
+    ],
+)
+def test_categories_match_by_value(values, bins, exact):
+    found = small.budget().histogram(np.repeat(values, [24, 40]), bins=bins, share=1)
+    assert found.tolist() == [24, 40, 0]
+
+
+def test_limits_in_a_series_go_by_their_labels(exact):
+    table, high = pd.DataFrame({"a": [5] * 64, "b": [5] * 64}), pd.Series({"b": 1, "a": 2})
+    assert small.budget().mean(table, bounds=(0, high), share=1).tolist() == [2, 1]
+
+
+def test_a_rounded_size_does_not_bias_a_mean(exact):
+    budget = small.budget(exact_size=False)
+    assert budget.mean(np.full(80, 40), bounds=(0, 1000), share=1) == pytest.approx(40)
 
 
 class Lazy:

@@ -167,6 +167,14 @@ def test_one_row_of_any_value_moves_a_metric_by_at_most_half_its_range():
         assert np.float32(low) <= found["loss"][0] <= np.float32(high)
 
 
+def test_scaled_sums_release_no_count():
+    def scaled(params, batch):
+        grads = jdp.clipped_grad(toy.loss, 1.0)(params, batch)
+        return jax.tree.map(lambda x: 1024 * x if x.dtype == jnp.float32 else x, grads)
+
+    assert np.isnan(list(one_step(WHOLE, 1.0, {}, scaled, toy.DATA).values())).all()
+
+
 def test_a_refused_batch_releases_no_metric():
     plan = toy.plan(bands=2)
     tx = plan.privatize(1.0, metrics={"loss": (0, 9)})

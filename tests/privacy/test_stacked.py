@@ -133,7 +133,8 @@ def test_no_factor_leaves_the_backward_scan():
         program = jax.make_jaxpr(summed(loss, EACH))(PARAMS, X)
         (backward,) = (eqn for eqn, _ in equations(program) if eqn.params.get("reverse"))
         stacks = [var.aval for var in backward.outvars if var.aval.shape[:1] == (L,)]
-        assert sorted((a.shape, a.dtype) for a in stacks) == [((L, D), "f4"), ((L, D, D), "f4")]
+        sizes, sums = ((L, len(X), 2), "f4"), [((L, D), "f4"), ((L, D, D), "f4")]
+        assert sorted((a.shape, a.dtype) for a in stacks) == [sizes, *sums]
 
 
 def test_remat_saves_as_much_as_without_privacy():

@@ -167,7 +167,7 @@ def test_a_different_run_is_refused_by_name(stopped, changes, message):
 def describe(optimizer, steps=12, data=(X, Y)):
     source = jdp._data.sources.as_source(data)
     run = identity.describe(
-        make_plan(steps=steps)._account, as_rule(1.0), optimizer, make_params(), (), source
+        make_plan(steps=steps)._account, as_rule(1.0), None, optimizer, make_params(), (), source
     )
     return json.loads(json.dumps(run, allow_nan=False))
 
