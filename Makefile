@@ -4,17 +4,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -rfEs -n 2 --dist loadfile
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-slow test-exhaustive lint benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive" $(TESTS)
 
 # Notebooks, examples, the code in the docs, several processes, and killed runs.
 test-slow: $(VENV)/.test
 	$(PYTEST) -m slow
+
+# The remaining combinations of models and meshes, and the benchmarks' own scripts. Not in CI.
+test-exhaustive: $(VENV)/.test
+	$(PYTEST) -m exhaustive
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -143,7 +143,7 @@ def test_opacus_takes_the_clipped_step_on_a_faithful_twin(model, monkeypatch):
         assert np.linalg.norm(np.sort(before - after) - expected) < 1e-3 * np.linalg.norm(expected)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_partial_runs_merge_into_one_table_file_and_chart(tmp_path, capsys):
     out = tmp_path / "results.json"
     options = ["--models", "cnn", "--seconds", "0", "--out", str(out), "--contenders"]
@@ -170,7 +170,7 @@ def test_partial_runs_merge_into_one_table_file_and_chart(tmp_path, capsys):
 SMALL = {"loop": (8,), "microbatches": (8,), "sequence": (8, 2), "depth": (1,), "batch": ("cnn", 8)}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", studies.studies([]))
 def test_a_case_of_each_study_fills_its_row(name):
     study = studies.studies(["cnn"])[name]
@@ -178,7 +178,7 @@ def test_a_case_of_each_study_fills_its_row(name):
     assert len(case) + len(study.measure(*case, 0)["cells"]) == len(study.header)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_accuracy_study_learns_images_that_are_easy_to_tell_apart():
     rng = np.random.default_rng(0)
     labels = rng.integers(2, size=2048, dtype=np.int32)

@@ -56,6 +56,8 @@ class Placement:
                 "closes over, on one mesh with jax.device_put, and pass that as mesh."
             )
         if self.replicated.is_fully_addressable:
+            if copy and isinstance(leaf, Array):  # Replicating ignores `may_alias` on its device.
+                leaf = jax.device_put(leaf, leaf.sharding, may_alias=False)
             return jax.device_put(leaf, self.replicated, may_alias=alias)
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             words = self._put(jax.random.key_data(leaf), name, copy)

@@ -74,11 +74,18 @@ LAYOUTS = ("data", "fsdp", "tensor")
 
 
 def cases(quick, *choices):
-    """Every combination. Those not in `quick` are slow."""
-    return [
-        pytest.param(*case, marks=() if case in quick else pytest.mark.slow)
-        for case in itertools.product(*choices)
-    ]
+    """Every combination. Beyond `quick`, those that bring a new pair of choices are slow."""
+
+    def pairs(case):
+        return set(itertools.combinations(enumerate(case), min(len(case), 2)))
+
+    every, marks = list(itertools.product(*choices)), dict.fromkeys(quick, ())
+    unmet = set().union(*map(pairs, every)).difference(*map(pairs, quick))
+    while unmet:
+        case = max(every, key=lambda case: len(pairs(case) & unmet))
+        marks[case] = pytest.mark.slow
+        unmet -= pairs(case)
+    return [pytest.param(*case, marks=marks.get(case, pytest.mark.exhaustive)) for case in every]
 
 
 def make_mesh(kind, shape=(8,), names=("data", "model")):

@@ -15,7 +15,7 @@ from tiny_run import X, Y, make_optimizer, make_params, make_plan
 
 import jdp
 from jdp._gradients import constants
-from jdp._training import step
+from jdp._training import placement, step
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +69,15 @@ def test_callback_and_bar(by_hand, capsys):
     assert shown[-1][0] == "12"
     assert float(shown[-1][1]) == pytest.approx(make_plan().epsilon, rel=0.01)
     assert all(float(epsilon) >= kept[int(count) - 1].epsilon for count, epsilon in shown)
+
+
+def test_parameters_that_a_mesh_replicates_share_no_memory_with_the_callers():
+    params = make_params()
+    placed = placement.choose(params, jax.make_mesh((8,), ("data",)), None).put(
+        params, "", copy=True
+    )
+    own = {leaf.unsafe_buffer_pointer() for leaf in params.values()}
+    assert not own & {x.addressable_data(0).unsafe_buffer_pointer() for x in placed.values()}
 
 
 def test_keys_differ_between_examples_and_steps():
