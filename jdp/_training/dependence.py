@@ -94,6 +94,11 @@ class Reading:
             return self._walk(compat.program_of(eqn), xs)
         elif name == "scan":
             return self._scan(eqn, xs)
+        elif name == "custom_jvp_call":
+            # Its derivative need not follow its program, which only shows a softmax inside.
+            kept = self.erased, self.erases_example
+            self._walk(compat.program_of(eqn), xs)
+            self.erased, self.erases_example = kept
         elif len(eqn.outvars) == 1 and xs and (known := self._exactly(eqn, xs)):
             return [known]
         joined = _joined(xs)

@@ -99,7 +99,9 @@ def test_the_search_finds_the_fewest_microbatches_that_fit(need, most_calls, sha
 
 def test_auto_fits_the_memory_whatever_the_records_are(monkeypatch, caplog):
     def loss(w, x):
-        return jnp.sin(x[0] * w * jnp.arange(2**15, dtype=np.float32)[:, None] / 2**15).sum()
+        wide = jnp.sin(x[0] * w * jnp.arange(2**15, dtype=np.float32)[:, None] / 2**15)
+        # The compiler cannot fuse a loop's carry away.
+        return jax.lax.scan(lambda h, _: (jnp.sin(h), None), wide, length=2)[0].sum()
 
     plan = toy.plan(batch_size=32, steps=2)
 
