@@ -290,9 +290,8 @@ class Plan(_Accounted):
 
         Example:
             >>> import jdp
-            >>> plan = jdp.Plan(
-            ...     dataset_size=10_000, batch_size=500, steps=2, noise_multiplier=2, delta=1e-5
-            ... )
+            >>> shape = {"dataset_size": 10_000, "batch_size": 500, "steps": 2}
+            >>> plan = jdp.Plan(noise_multiplier=2, delta=1e-5, **shape)
             >>> round(plan.history_std({"loss": (0, 3)})["loss"], 3)
             0.053
         """
