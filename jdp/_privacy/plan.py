@@ -331,9 +331,8 @@ class Plan(_Accounted):
 
         Example:
             >>> import jdp
-            >>> plan = jdp.Plan(
-            ...     dataset_size=100, batch_size=10, steps=2, noise_multiplier=2, delta=1e-5
-            ... )
+            >>> shape = {"dataset_size": 100, "batch_size": 10, "steps": 2}
+            >>> plan = jdp.Plan(noise_multiplier=2, delta=1e-5, **shape)
             >>> plan.noise_std(0.5)
             0.1
         """
