@@ -88,7 +88,8 @@ class Request(NamedTuple):
         import dp_accounting
 
         reserve, settings = None, self._plain()
-        accountant.check_needs_noise(settings[1] / settings[0], settings.steps, self.delta)
+        rate = settings.batch_size / settings.dataset_size
+        accountant.check_needs_noise(rate, settings.steps, self.delta)
         if self.statistics:
             reserve = float(
                 dp_accounting.get_sigma_gaussian(self.statistics * self.epsilon, self.delta)

@@ -93,8 +93,8 @@ class _Objective:
         return (lambda *args: loss(*args)[0]) if self.has_metrics else loss
 
     def gradient(self, rule: Rule, size: int | None, step: Array) -> Function:
-        options = {"microbatch_size": size, "has_aux": self.has_metrics}
-        both = clipped_value_and_grad(self.at(step), rule, **options)  # type: ignore[arg-type]
+        loss, has_aux = self.at(step), self.has_metrics
+        both = clipped_value_and_grad(loss, rule, microbatch_size=size, has_aux=has_aux)
         return lambda *args, **named: both(*args, **named)[1]
 
 
