@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from contenders import against_non_private, non_private, warm_up, with_jdp
+from structured import STRUCTURED, mixture
 from timing import COLUMNS, cells, compare, isolated, print_table, problem
 from workloads import WORKLOADS, Workload
 
@@ -101,6 +102,15 @@ def forms(inputs: int, outputs: int, positions: int, dtype: str, seconds: float)
         assert jdp.explain(*workload).rows[0].form != row.form
         rejected = with_jdp(workload)
     return {"cells": [*cells(compare(rejected, chosen, seconds)), row.form]}
+
+
+def structure(model: str, seconds: float) -> dict[str, Any]:
+    """The baseline of `experts` routes the whole batch's tokens at once, as users' models do."""
+    workload = STRUCTURED[model]()
+    grad = (lambda _: jax.grad(mixture)) if workload.loss is mixture else jax.grad
+    result = compare(non_private(workload, grad), with_jdp(workload), seconds)
+    dense = len(workload.batch) * sum(leaf.nbytes for leaf in jax.tree.leaves(workload.params))
+    return {"cells": [*cells(result), f"{result['temp_bytes'] / dense:.1%}"]}
 
 
 def depth(layers: int, seconds: float) -> dict[str, Any]:
@@ -236,6 +246,9 @@ def studies(models: Sequence[str]) -> dict[str, Study]:
             forms,
             ["Inputs", "Outputs", "Positions", "Type", *COLUMNS, "Chosen"],
             [(*layer, dtype) for dtype in ("float32", "bfloat16") for layer in LAYERS],
+        ),
+        "structure": Study(
+            structure, ["Model", *COLUMNS, "Of dense gradients"], [(m,) for m in STRUCTURED]
         ),
         "depth": Study(depth, ["Layers", *COLUMNS, "Compile ratio"], [(6,), (48,)]),
         "leaves": Study(leaves, ["Leaves", *COLUMNS, "Compile ratio"], [(10,), (100,), (1000,)]),

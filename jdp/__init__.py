@@ -8,7 +8,7 @@ from jdp._factored.convert import from_dense, norms, to_dense
 from jdp._factored.nodes import Clipped, PerExample
 from jdp._gradients.explain import Explanation, explain
 from jdp._gradients.grouped import grouped_grad
-from jdp._gradients.losses import average_views
+from jdp._gradients.losses import average_views, from_batch_loss
 from jdp._gradients.per_example import per_example_grad, per_example_value_and_grad
 from jdp._ops import affine, bilinear, gather
 from jdp._privacy.adam import corrected_adam
@@ -51,6 +51,7 @@ __all__ = [
     "corrected_adam",
     "explain",
     "fit",
+    "from_batch_loss",
     "from_dense",
     "gather",
     "grouped_grad",

@@ -3,7 +3,7 @@
 import sys
 import warnings
 
-_LIBRARIES = ("jdp", "jax", "optax", "flax", "contextlib")
+_LIBRARIES = ("jdp", "jax", "optax", "flax", "keras", "contextlib")
 
 
 class PrivacyWarning(UserWarning):

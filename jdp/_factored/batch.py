@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import GetAttrKey
 
+from jdp._factored import mesh
 from jdp._types import AnyArray, Array, Examples, PyTree
 
 
@@ -97,6 +98,22 @@ class Batch:
             "whole, as in jdp.per_example_grad(loss)(params, batch), and unpack each example "
             "inside the loss. To look at the padded arrays, use batch.examples."
         )
+
+
+def counted(batch: Batch, rows: int) -> Array:
+    """Which of a batch's rows count, once it is checked to have this many."""
+    mask, origin = jnp.asarray(batch.mask), batch._origin
+    if mask.shape != (rows,):
+        raise ValueError(f"The batch has {rows} rows, but its mask has shape {mask.shape}.")
+    if not (mask.dtype == bool or jnp.issubdtype(mask.dtype, jnp.integer)):
+        raise TypeError(f"A batch's mask must be boolean, not {mask.dtype}: it is not a weight.")
+    if origin is not None and len(origin.ids) != rows:
+        raise ValueError(
+            f"The plan drew this batch with {len(origin.ids)} rows, but it now has {rows}. "
+            "Keep one row for each record; for several views of one, use jdp.average_views."
+        )
+    mask = mask.astype(bool) if origin is None else mask.astype(bool) & origin.sampled
+    return mesh.vary(mask, mesh.varying_axes(batch))
 
 
 @jax.tree_util.register_dataclass

@@ -11,9 +11,10 @@ vectors, where -1 is the zero vector. A term has at most one integer factor.
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,12 +22,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdp._factored import units
+from jdp._factored import tiles, units
 from jdp._factored.patches import Patches
+from jdp._factored.tiles import Product
 from jdp._types import Array, DTypeLike, Shape
 
 Term = tuple[Array, ...]
-Product = Callable[[Array, Array, lax.DotDimensionNumbers], Array]
 
 _EXACT = lax.Precision.HIGHEST
 STACK = -1
@@ -87,6 +88,16 @@ class Gradient:
     """Whether a loop stacked `dense`, so that its examples are the second axis in memory."""
     deferred: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether to multiply the blocks out for each example, and not take Gram matrices."""
+    scales: Array | None = None
+    """What each example multiplies `common` by, if not one: [B, ...], broadcasting to the shape.
+
+    There is then one block, which fills the shape, and they vary along one factor's axes at most.
+    """
+    mask: Array | None = None
+    """Multiplies each entry by at most one. It has no example axis.
+
+    There is then one block, which fills the shape with two float factors at one position.
+    """
 
     @property
     def is_dense(self) -> bool:
@@ -133,28 +144,30 @@ def at_precision(precision: lax.PrecisionLike) -> Product:
     return product
 
 
-def _plan(term: Term, layout: Layout) -> tuple[bool, list[int]]:
-    """Whether a term is summed by adding into rows, and the order of its factors in the sum."""
-    floats, last = [k for k, factor in enumerate(term) if not is_index(factor)], largest(term)
-    for hot in set(range(len(term))) - set(floats):
-        # For few rows of large values, such as a choice among experts, one product is cheaper.
-        if len(floats) == 1 or layout.size(hot) > layout.size(last):
-            return True, [hot, *floats]
+def _order(term: Term) -> list[int]:
+    """The order of a term's factors in its sum."""
     # XLA copies the left operand to transpose it, so the largest factor goes on the right.
-    return False, [*(k for k in range(len(term)) if k != last), last]
+    return sorted(range(len(term)), key=lambda k: (not is_index(term[k]), k == largest(term)))
 
 
 def contract(term: Term, layout: Layout, product: Product) -> Array:
     """Sums a term whose factors are [G, B, T, ...] over examples and positions, for `arrange`."""
-    by_rows, (*others, last) = _plan(term, layout)
-    if by_rows:
-        hot, rows = others[0], _row_products([term[k] for k in (*others[1:], last)])
-        stack = lax.broadcasted_iota(term[hot].dtype, term[hot].shape, 0)
-        table = jnp.zeros((len(rows), layout.size(hot), rows.shape[-1]), rows.dtype)
-        return table.at[stack, term[hot]].add(rows, mode="drop", wrap_negative_indices=False)
+    *others, last = _order(term)
     right = term[last]
     if not others:
         return right.sum((1, 2))
+    if is_index(index := term[others[0]]):
+        count, floats = layout.size(others[0]), [term[k] for k in others[1:]]
+        if floats and tiles.pays(index[0].size, count):
+            one = functools.partial(tiles.outer_sums, matrices=count, product=product)
+            arrays = _row_products(floats), right, index
+            return jax.vmap(one)(*arrays) if len(index) > 1 else one(*(x[0] for x in arrays))[None]
+        # For few rows of large values, such as a choice among experts, one product is cheaper.
+        if not floats or count > layout.size(last):
+            rows = _row_products([*floats, right])
+            stack = lax.broadcasted_iota(index.dtype, index.shape, 0)
+            table = jnp.zeros((len(rows), count, rows.shape[-1]), rows.dtype)
+            return table.at[stack, index].add(rows, mode="drop", wrap_negative_indices=False)
 
     def spelled(k: int) -> Array:
         is_hot = is_index(term[k])
@@ -175,7 +188,7 @@ def _places(layout: Layout, order: Sequence[int]) -> list[int]:
 
 def arrange(total: Array, term: Term, layout: Layout) -> Array:
     """What `contract` gave for a term, in the shape of its window."""
-    places = _places(layout, _plan(term, layout)[1])
+    places = _places(layout, _order(term))
     total = total.reshape([layout.segments[place][1] for place in places])
     return total.transpose([places.index(p) for p in range(len(places))]).reshape(layout.shape)
 
@@ -209,11 +222,26 @@ def widen(factor: Array) -> Array:
     return factor if is_index(factor) or factor.itemsize >= 4 else factor.astype(jnp.float32)
 
 
+def owners_along(layout: Layout, sizes: Shape) -> set[int]:
+    """The factors along whose axes an array varies, if it has these sizes and fills the window."""
+
+    def spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
+        return list(itertools.pairwise(itertools.accumulate(sizes, operator.mul, initial=1)))
+
+    varied = [span for span, size in zip(spans(layout.shape), sizes, strict=True) if size > 1]
+    runs = zip(layout.segments, spans([size for _, size in layout.segments]), strict=True)
+    owners = {owner for (owner, _), (i, j) in runs if any(i < n and m < j for m, n in varied)}
+    return owners - {STACK}
+
+
 def multiply_out(like: Gradient, blocks: list[Block], product: Product, dtype: DTypeLike) -> Array:
-    """One example's gradient, from its blocks in full."""
+    """One example's gradient, from its blocks in full and its own `scales`."""
     windows = [(b.layout, term_sum(term, b.layout, product)) for b in blocks for term in b.terms]
     total = assemble(windows, like.shape, dtype)
-    return total if like.common is None else total + like.common.astype(dtype)
+    if like.common is None:
+        return total if like.mask is None else total * like.mask.astype(dtype)
+    common = like.common.astype(dtype)
+    return total + (common if like.scales is None else common * like.scales.astype(dtype))
 
 
 def expand(gradient: Gradient, examples: int, dtype: DTypeLike) -> Array:
@@ -221,8 +249,12 @@ def expand(gradient: Gradient, examples: int, dtype: DTypeLike) -> Array:
     if gradient.dense is not None:
         return gradient.dense.astype(dtype)
     exact, wide = at_precision(_EXACT), working_dtype(dtype)
-    one = jax.vmap(lambda blocks: multiply_out(gradient, blocks, exact, wide), axis_size=examples)
-    return one(jax.tree.map(widen, [block.in_full() for block in gradient.blocks])).astype(dtype)
+
+    def one(blocks: list[Block], scales: Array | None) -> Array:
+        return multiply_out(dataclasses.replace(gradient, scales=scales), blocks, exact, wide)
+
+    blocks = jax.tree.map(widen, [block.in_full() for block in gradient.blocks])
+    return jax.vmap(one, axis_size=examples)(blocks, gradient.scales).astype(dtype)
 
 
 def working_dtype(*dtypes: DTypeLike) -> "np.dtype[np.generic]":

@@ -16,6 +16,8 @@ from jax import lax
 
 from jdp._factored import rounding
 from jdp._factored.grams import BlockGrams, Grams, Inner
+from jdp._factored.grams import lengths as _lengths
+from jdp._factored.grams import squares as _squares
 from jdp._factored.units import FLOAT16, Unit
 from jdp._types import Array
 
@@ -87,20 +89,6 @@ def _by_example(array: Array) -> Array:
     return rounding.total(lax.optimization_barrier(array.swapaxes(0, 1)), 1)
 
 
-def _squares(inner: Inner) -> Array:
-    if inner.products.ndim == 3:
-        return inner.products
-    *lead, positions, _ = inner.products.shape
-    flat = inner.products.reshape(*lead, positions**2)
-    return lax.slice_in_dim(flat, 0, None, positions + 1, axis=2)
-
-
-def _lengths(inner: Inner) -> Array:
-    if inner.floor is None:
-        return _squares(inner)
-    return jnp.sqrt(_squares(inner) + inner.floor) if inner.scale is None else inner.scale
-
-
 def _pair(
     inners: list[Inner], left: _Term, right: _Term, addition: Array
 ) -> tuple[Array, Array, dict[int, Array]]:
@@ -148,7 +136,19 @@ def _orthogonal(inners: list[Inner], term: _Term) -> _Square:
     return _Square(square, error, span, span if len(shares) > 1 else jnp.zeros_like(span))
 
 
+def _masked(share: Inner, term: _Term) -> _Square:
+    """With one position, rounding a factor changes each entry by a share of itself."""
+    assert share.roundings is not None and share.floor is not None
+    weights = jnp.square(term.weight)
+    span, square = _by_example(weights), _by_example(weights * share.products)
+    steps = share.roundings + rounding.roundings(len(weights))
+    error = steps * rounding.unit(span.dtype) * square + share.floor * span
+    return _Square(square, error, span, square + error)
+
+
 def _block(block: BlockGrams, terms: list[_Term], unit: Unit) -> tuple[_Square, list[Swap]]:
+    if block.unmasked is not None:
+        return _masked(block.unmasked, terms[0]), [None]
     if block.own[0][0].products.ndim == 3:
         return _orthogonal(block.own[0], terms[0]), [None]
     addition, parts, exposed = unit.addition_error(), [], []
@@ -228,6 +228,7 @@ def size(grams: Grams, unit: Unit) -> tuple[Size, list[Advice]]:
     allowance += (depth + _SCALING_ROUNDINGS) * unit.addition_error() * jnp.sqrt(found.span)
     reach = jnp.maximum(norm, (upper + _HEADROOM * allowance) / _TOLERANCE)
     dust = _add(map(_dust, own, lengths, itertools.repeat(jnp.asarray(grams.root_size))))
+    dust = dust if common is None else dust + common.dust
 
     # The floors under the lengths would give a gradient of zeros a norm.
     used = (_times((_squares(inner) != 0).astype(dtype) for inner in inners) for inners in own)

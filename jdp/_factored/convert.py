@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from jdp._factored import blocks, held, measure, mesh
+from jdp._factored.batch import Batch, counted
 from jdp._factored.nodes import PerExample, Slot, flatten, guard, shared_mask
 from jdp._types import Array, DTypeLike, Examples, Grads, PyTree
 
@@ -86,13 +88,15 @@ def to_dense(grads: Grads) -> Examples:
     return structure.unflatten(mesh.automatically(compute, specs, nodes))
 
 
-def from_dense(tree: PyTree) -> Grads:
-    """Wraps the result of `jax.vmap(jax.grad(loss), (None, 0))` for `privatize`.
+def from_dense(tree: PyTree, *, batch: Batch | None = None) -> Grads:
+    """Wraps any per-example vectors for `privatize`, such as gradients or clients' updates.
 
     The caller vouches that row i of every leaf depends on example i alone.
 
     Args:
-        tree: Float arrays shaped [B, ...].
+        tree: Float arrays shaped [B, ...], as `jax.vmap(jax.grad(loss), (None, 0))` returns.
+        batch: The `Batch` that the rows came from, in its order. Its padding then counts for
+            nothing, whatever those rows hold, and its plan accepts the result.
 
     Returns:
         The same tree, with a `PerExample` for each leaf.
@@ -116,9 +120,21 @@ def from_dense(tree: PyTree) -> Grads:
     if not arrays:
         raise ValueError("from_dense got a tree with no arrays.")
     rows = len(arrays[0])
-    mask = mesh.automatically(lambda _: jnp.ones(rows, bool), mesh.row_spec(arrays), arrays)
+    batch = Batch(None, np.ones(rows, bool)) if batch is None else batch
+    if not isinstance(batch, Batch):
+        raise TypeError(
+            f"batch must be the jdp.Batch that the rows came from, not a {type(batch).__name__}."
+        )
+    if np.shape(batch.mask) != (rows,):
+        raise ValueError(
+            f"tree has {rows} rows, but the batch's mask has shape {np.shape(batch.mask)}. Keep a "
+            "row for each row of batch.examples, padding included."
+        )
+    specs = mesh.row_spec((arrays, batch))
+    mask = mesh.automatically(lambda batch, _: counted(batch, rows), specs, batch, arrays)
     key, nodes = guard(rows), []
     for place, array in enumerate(arrays):
         slot = Slot(place, len(arrays), array.dtype, PartitionSpec(*mesh.spec(array)[1:]))
-        nodes.append(PerExample(key, blocks.Gradient(array.shape[1:], array), mask, None, slot))
+        gradient = blocks.Gradient(array.shape[1:], array)
+        nodes.append(PerExample(key, gradient, mask, batch._origin, slot))
     return jax.tree.unflatten(structure, nodes)

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jdp._factored import cpu, mesh, rounding, units
-from jdp._factored.blocks import Block, Layout, Term, is_index, largest, split_window
-from jdp._factored.held import Held
+from jdp._factored.blocks import Block, Layout, Term, is_index, owners_along, split_window
+from jdp._factored.held import DIRECTION, Held
 from jdp._factored.units import Unit
 from jdp._types import Array, ArrayLike
 
@@ -53,6 +53,8 @@ class BlockGrams(NamedTuple):
     """Of each pair, in the order of `itertools.combinations`."""
     with_common: list[Array]
     """Of each term's positions with the direction of the part that all examples share."""
+    unmasked: Inner | None
+    """Under a mask, the squared norm over the squared product of the factors' lengths."""
 
 
 class Grams(NamedTuple):
@@ -71,6 +73,23 @@ class Common(NamedTuple):
     length: Array
     length_roundings: ArrayLike
     product_roundings: ArrayLike
+    dust: ArrayLike
+    """What underflow can do to an example's own multiple of it."""
+
+
+def squares(inner: Inner) -> Array:
+    """Each position's inner product with itself, [G, B, T]."""
+    if inner.products.ndim == 3:
+        return inner.products
+    *lead, positions, _ = inner.products.shape
+    flat = inner.products.reshape(*lead, positions**2)
+    return lax.slice_in_dim(flat, 0, None, positions + 1, axis=2)
+
+
+def lengths(inner: Inner) -> Array:
+    if inner.floor is None:
+        return squares(inner)
+    return jnp.sqrt(squares(inner) + inner.floor) if inner.scale is None else inner.scale
 
 
 def run_count(width: int, positions: int, unit: Unit) -> int:
@@ -134,7 +153,7 @@ def _gram(left: Array, right: Array, unit: Unit, is_square: bool) -> Inner:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _squares(factor: Array, unit: Unit, alone: bool) -> Inner:
+def _orthogonal(factor: Array, unit: Unit, alone: bool) -> Inner:
     """`alone` says that this is the term's only float factor, which has a gradient's own range."""
     factor, dtype = factor.swapaxes(0, 1), unit.accumulator
     if is_index(factor):
@@ -149,20 +168,77 @@ def _squares(factor: Array, unit: Unit, alone: bool) -> Inner:
     return _inner(squares.reshape(lead), steps, width)
 
 
-def _against(term: Term, layout: Layout, direction: Array, unit: Unit) -> Array:
-    """Each position's inner product with an array, summed over one factor at a time."""
-    term = tuple(factor.swapaxes(0, 1) for factor in term)
-    first = next((k for k, factor in enumerate(term) if is_index(factor)), largest(term))
+def _against(term: Term, layout: Layout, direction: Array, own: Array | None, unit: Unit) -> Array:
+    """Each position's inner product with an array, summed over one factor at a time.
+
+    Each example may multiply the array by its `own` scales, which vary along one factor.
+    """
+    factors, dtype = [factor.swapaxes(0, 1) for factor in term], unit.accumulator
+    (varied,) = (own is not None and owners_along(layout, own.shape[1:])) or {None}
+    first = max(range(len(term)), key=lambda k: (is_index(term[k]), k != varied, layout.size(k), k))
     others = [k for k in range(len(term)) if k != first]
     window = split_window(direction, layout, [first, *others])
     if is_index(term[first]):
-        rows = jax.vmap(lambda table, index: table.at[index].get(mode="clip"))(window, term[first])
+        look_up = jax.vmap(lambda table, index: table.at[index].get(mode="clip"))
+        rows = look_up(window, factors[first])
     else:
-        rows = units.product(unit, term[first], window, (((3,), (1,)), ((0,), (0,))))
+        rows = units.product(unit, factors[first], window, (((3,), (1,)), ((0,), (0,))))
+    if own is not None:
+        order = sorted(
+            range(len(term)), key=lambda k: k != (others[0] if varied is None else varied)
+        )
+
+        def along(scales: Array) -> Array:
+            whole = split_window(jnp.broadcast_to(scales, layout.shape), layout, order)
+            return whole[(slice(None), slice(None), *[0] * (len(term) - 1))]
+
+        scales = jax.vmap(along, out_axes=1)(own)
+        if order[0] == first:
+            scales = jnp.take_along_axis(scales, factors[first], 2, mode="clip")
+            factors[others[0]] = factors[others[0]].astype(dtype) * scales[..., None]
+        else:
+            factors[order[0]] = factors[order[0]].astype(dtype) * scales[:, :, None]
     for k in reversed(others):
-        factor = jnp.expand_dims(term[k], tuple(range(3, rows.ndim - 1)))
-        rows = (rows.astype(unit.accumulator) * factor.astype(unit.accumulator)).sum(-1)
+        factor = jnp.expand_dims(factors[k], tuple(range(3, rows.ndim - 1)))
+        rows = (rows.astype(dtype) * factor.astype(dtype)).sum(-1)
     return rows
+
+
+def _unmasked(term: Term, inners: list[Inner], window: Array) -> Inner:
+    """For two factors at one position. All that is added is positive, so errors are relative."""
+    left, right = (
+        jnp.square(f.swapaxes(0, 1).astype(window.dtype) * (1 / lengths(inner))[..., None])
+        for f, inner in zip(term, inners, strict=True)
+    )
+    axes = ((3,), (2,)), ((0,), (0,))
+    rows = lax.dot_general(right, jnp.square(window), axes, lax.Precision.HIGHEST)
+    number, (_, height, width) = window.dtype.type, window.shape
+    lost = 8 * height * width * rounding.tiny(window.dtype)
+    return Inner((rows * left).sum(-1), number(2 * (height + width) + 32), number(lost))
+
+
+def _common(gradient: Held) -> tuple[Common, Array | None]:
+    """The size of the shared part, and any scales of each example's own, divided by that size."""
+    assert gradient.common is not None
+    (scale, direction), dtype = gradient.common, gradient.unit.accumulator
+    widths = (
+        sum(block.layout.size(k) for k, factor in enumerate(term) if not is_index(factor))
+        for block in gradient.blocks
+        for term in block.terms
+    )
+    number, steps = dtype.type, max(widths, default=0) + _UNDERFLOW
+    squares = jnp.square(direction.astype(dtype))
+    if not scale.ndim:
+        length, depth = jnp.sqrt(rounding.total(squares, 0)), rounding.roundings(squares.size)
+        return Common(scale, length, number(depth), number(steps), number(0)), None
+    squares = rounding.by_column(squares, scale.shape[1:])
+    weights = scale.reshape(len(scale), -1) * jnp.sqrt(rounding.total(squares, 1))[None]
+    size = rounding.length(weights, 1, dtype) + rounding.unseen(len(squares), dtype)
+    depth = sum(map(rounding.roundings, squares.shape)) + 16
+    dust = 16 * DIRECTION * math.sqrt(squares.size) * rounding.tiny(dtype)
+    length = (scale != 0).reshape(len(scale), -1).any(1).astype(dtype)
+    common = Common(size, length, number(depth), number(steps + 4), number(dust))
+    return common, scale * rounding.column(1 / size, scale)
 
 
 class Reader:
@@ -177,8 +253,8 @@ class Reader:
             self._done[key] = function(*arrays, *settings), arrays
         return self._done[key][0]
 
-    def _block(self, block: Block, unit: Unit, direction: Array | None) -> BlockGrams:
-        full = block.in_full().terms
+    def _block(self, block: Block, gradient: Held, own: Array | None) -> BlockGrams:
+        full, unit = block.in_full().terms, gradient.unit
         order = sorted(range(len(full[0])), key=block.layout.size)
         terms = [tuple(term[k] for k in order) for term in full]
 
@@ -187,27 +263,20 @@ class Reader:
                 pairs = zip(left, right, strict=True)
                 return [self._once(_gram, both, unit, left is right) for both in pairs]
             alone = sum(not is_index(factor) for factor in left) == 1
-            return [self._once(_squares, (factor,), unit, alone) for factor in left]
+            return [self._once(_orthogonal, (factor,), unit, alone) for factor in left]
 
-        return BlockGrams(
-            [pair(term, term) for term in terms],
-            list(itertools.starmap(pair, itertools.combinations(terms, 2))),
-            [] if direction is None else [_against(t, block.layout, direction, unit) for t in full],
-        )
+        inners, unmasked, against = [pair(term, term) for term in terms], None, []
+        if gradient.mask is not None:
+            window = split_window(gradient.mask, block.layout, order)
+            unmasked = _unmasked(terms[0], inners[0], window)
+        if gradient.common is not None:
+            direction = gradient.common.direction
+            against = [_against(term, block.layout, direction, own, unit) for term in full]
+        cross = list(itertools.starmap(pair, itertools.combinations(terms, 2)))
+        return BlockGrams(inners, cross, against, unmasked)
 
     def __call__(self, gradient: Held) -> Grams:
-        unit = gradient.unit
-        number, size = unit.accumulator.type, math.prod(gradient.shape)
-        direction = common = None
-        if gradient.common is not None:
-            scale, direction = gradient.common
-            widths = (
-                sum(block.layout.size(k) for k, factor in enumerate(term) if not is_index(factor))
-                for block in gradient.blocks
-                for term in block.terms
-            )
-            length = jnp.sqrt(rounding.total(jnp.square(direction.astype(number)), 0))
-            steps = number(rounding.roundings(size)), number(max(widths, default=0) + _UNDERFLOW)
-            common = Common(scale, length, *steps)
-        blocks = [self._block(block, unit, direction) for block in gradient.blocks]
-        return Grams(blocks, number(math.sqrt(size)), common)
+        common, own = (None, None) if gradient.common is None else _common(gradient)
+        blocks = [self._block(block, gradient, own) for block in gradient.blocks]
+        root_size = gradient.unit.accumulator.type(math.sqrt(math.prod(gradient.shape)))
+        return Grams(blocks, root_size, common)

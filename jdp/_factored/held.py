@@ -24,13 +24,14 @@ Result = TypeVar("Result")
 
 # The length that a shared part's direction is given, within a factor of two. Its entries then lie
 # in the range of float16.
-_DIRECTION = 2.0**12
+DIRECTION = 2.0**12
 
 
 class Shared(NamedTuple):
     """A part that is the same for every example, as a power of two times an operand."""
 
     scale: Array
+    """A scalar. If examples have multiples of their own, it is those, [B, ...]."""
     direction: Array
 
 
@@ -42,6 +43,7 @@ class Held:
     dense: Array | None
     blocks: tuple[Block, ...]
     common: Shared | None
+    mask: Array | None
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     unit: Unit = dataclasses.field(metadata={"static": True})
     looped: bool = dataclasses.field(metadata={"static": True})
@@ -98,9 +100,27 @@ def _zeroed_jvp(
 def _shared(array: Array, unit: Unit) -> Shared:
     array = array.astype(unit.accumulator)
     length = rounding.length(array, 0, array.dtype)
-    length = jnp.maximum(length / _DIRECTION, rounding.tiny(array.dtype))
+    length = jnp.maximum(length / DIRECTION, rounding.tiny(array.dtype))
     scale = lax.reduce_precision(length, jnp.finfo(array.dtype).nexp, 0)
     return Shared(scale, units.operand(unit, array / scale))
+
+
+def _multiples(array: Array, scales: Array, unit: Unit) -> Shared:
+    """The same, with a power of two for each column that has a scale of its own."""
+    array, sizes = array.astype(unit.accumulator), scales.shape[1:]
+    lengths = rounding.length(rounding.by_column(array, sizes), 1, array.dtype).reshape(sizes)
+    powers = jnp.maximum(lengths / DIRECTION, rounding.tiny(array.dtype))
+    powers = lax.reduce_precision(powers, jnp.finfo(array.dtype).nexp, 0)
+    own = scales.astype(array.dtype) * jnp.where(lengths == 0, 0, powers)[None]
+    return Shared(own, units.operand(unit, array / powers))
+
+
+def _mask(array: Array, unit: Unit) -> Array:
+    return jnp.clip(array.astype(unit.accumulator), -1, 1)
+
+
+def _fixed(function: Callable[..., Result], *args: Array | Unit) -> Result:
+    return lax.optimization_barrier(cpu.apart(functools.partial(function, *args)))
 
 
 class Holder:
@@ -110,13 +130,22 @@ class Holder:
         self._gradients = [multiplied_out(g, dtype) if g.deferred else g for g in gradients]
         self._units = [gradient.unit(dtype) for gradient in self._gradients]
         self._common: list[Shared | None] = []
+        self._masks: list[Array | None] = []
         self._stored: dict[tuple[int, Unit], _Stored] = {}
         self._readers: dict[tuple[int, Unit], list[int]] = {}
         for place, (gradient, unit) in enumerate(zip(self._gradients, self._units, strict=True)):
+            self._masks.append(
+                None if gradient.mask is None else _fixed(_mask, gradient.mask, unit)
+            )
             self._common.append(None)
-            if gradient.common is not None:
-                shared = functools.partial(_shared, gradient.common, unit)
-                self._common[place] = lax.optimization_barrier(cpu.apart(shared))
+            if gradient.common is not None and gradient.scales is not None:
+                self._common[place] = own = _fixed(
+                    _multiples, gradient.common, gradient.scales, unit
+                )
+                self._readers[id(own.scale), unit] = [place]
+                self._stored[id(own.scale), unit] = _Stored.of(own.scale, 0, 1)
+            elif gradient.common is not None:
+                self._common[place] = _fixed(_shared, gradient.common, unit)
             for array in jax.tree.leaves((gradient.dense, gradient.blocks)):
                 if not is_index(array):
                     self._hold(array, place)
@@ -135,9 +164,11 @@ class Holder:
 
     def _one(self, place: int, values: dict[tuple[int, Unit], Array]) -> Held:
         gradient, unit = self._gradients[place], self._units[place]
-        parts = gradient.dense, gradient.blocks
-        dense, blocks = jax.tree.map(lambda array: values.get((id(array), unit), array), parts)
-        return Held(dense, blocks, self._common[place], gradient.shape, unit, gradient.looped)
+        parts = gradient.dense, gradient.blocks, self._common[place]
+        dense, blocks, common = jax.tree.map(lambda x: values.get((id(x), unit), x), parts)
+        return Held(
+            dense, blocks, common, self._masks[place], gradient.shape, unit, gradient.looped
+        )
 
     def read(self, function: Callable[[list[Held]], Result]) -> Result:
         """Calls a function on the held gradients."""

@@ -32,10 +32,18 @@ def _unstacked(block: Block, count: int) -> Block:
     return _one_layer(jax.tree.map(split, block), segments)
 
 
+def _is_plain(gradient: Gradient) -> bool:
+    return gradient.scales is None and gradient.mask is None
+
+
 def _mappable(gradient: Gradient, examples: int, dtype: DTypeLike) -> Gradient:
     """One layer's gradient, with a leading axis of layers on every array."""
     count, shape = gradient.shape[0], gradient.shape[1:]
-    if not gradient.is_dense and all(_spans_layers(block, count) for block in gradient.blocks):
+    if (
+        _is_plain(gradient)
+        and not gradient.is_dense
+        and all(_spans_layers(block, count) for block in gradient.blocks)
+    ):
         blocks = tuple(_unstacked(block, count) for block in gradient.blocks)
         return dataclasses.replace(gradient, shape=shape, blocks=blocks)
     dense = expand(gradient, examples, dtype) if gradient.dense is None else gradient.dense
@@ -44,7 +52,8 @@ def _mappable(gradient: Gradient, examples: int, dtype: DTypeLike) -> Gradient:
 
 def _is_unrolled(gradient: Gradient) -> bool:
     """Whether each block lies in one layer, as after a Python loop."""
-    return bool(gradient.blocks) and all(block.layout.shape[0] == 1 for block in gradient.blocks)
+    is_apart = all(block.layout.shape[0] == 1 for block in gradient.blocks)
+    return bool(gradient.blocks) and is_apart and _is_plain(gradient)
 
 
 def _layer(gradient: Gradient, layer: int) -> Gradient:

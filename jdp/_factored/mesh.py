@@ -33,10 +33,14 @@ def explicit_mesh(tree: PyTree) -> AbstractMesh | None:
     return next((sharding.mesh.abstract_mesh for sharding in shardings if sharding), None)
 
 
-def has_automatic_axes(tree: PyTree) -> bool:
-    """Whether the compiler may split arrays like those of `tree` without their types saying so."""
+def automatic_parts(tree: PyTree) -> int:
+    """The most parts that the compiler may split `tree` into, without its types saying so."""
     meshes = [explicit] if (explicit := explicit_mesh(tree)) else meshes_of(tree)
-    return any(mesh.shape[axis] > 1 for mesh in meshes for axis in mesh.auto_axes)
+    return max((math.prod(m.shape[axis] for axis in m.auto_axes) for m in meshes), default=1)
+
+
+def has_automatic_axes(tree: PyTree) -> bool:
+    return automatic_parts(tree) > 1
 
 
 def spec(array: Array) -> PartitionSpec:

@@ -9,7 +9,7 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
-from jdp._types import Array, DTypeLike
+from jdp._types import Array, DTypeLike, Shape
 
 # A float32 sum of this many squares is within 0.025%.
 LONGEST_SUM = 4096
@@ -28,6 +28,12 @@ def tiny(dtype: DTypeLike) -> float:
 def column(values: Array, like: Array) -> Array:
     """Adds trailing axes, so that `values` broadcasts along the leading ones of `like`."""
     return jnp.expand_dims(values, tuple(range(values.ndim, like.ndim)))
+
+
+def by_column(array: Array, sizes: Shape) -> Array:
+    """An array as [columns, entries], with a column for each entry of one that broadcasts to it."""
+    order = sorted(range(array.ndim), key=lambda axis: sizes[axis] == 1)
+    return array.transpose(order).reshape(math.prod(sizes), -1)
 
 
 def run_count(size: int, longest: int) -> int:

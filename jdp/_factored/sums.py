@@ -133,8 +133,14 @@ def weighted_sum(gradient: Held, advice: list[Advice], coefficients: Array, limi
         for block, own in zip(singles, advice, strict=True)
     ]
     total = assemble(windows, gradient.shape, coefficients.dtype)
-    if gradient.common is not None:
-        scale, direction = gradient.common
-        weight = coefficients.sum()
-        total += jnp.where(weight == 0, 0, weight * (scale * direction.astype(scale.dtype)))
-    return total
+    if gradient.mask is not None:
+        return jnp.where(total == 0, 0, total * gradient.mask)
+    if gradient.common is None:
+        return total
+    scale, direction = gradient.common
+    direction = direction.astype(scale.dtype)
+    if scale.ndim:
+        weight = _dense(scale, coefficients, 0)
+    else:
+        weight, direction = coefficients.sum(), scale * direction
+    return total + jnp.where(weight == 0, 0, weight * direction)

@@ -44,6 +44,12 @@ def feeds_only_itself(body: object, place: int, offset: int) -> bool:
     return not used[offset + place]
 
 
+def inputs_read(program: "Program", place: int) -> list[bool]:
+    """Which of a program's inputs one of its results depends on."""
+    wanted = [i == place for i in range(len(program.jaxpr.outvars))]
+    return partial_eval.dce_jaxpr_consts(program.jaxpr, wanted)[2]
+
+
 def bind(eqn: core.JaxprEqn, arrays: Sequence[Array]) -> list[Array]:
     """Evaluates an equation as JAX would."""
     with eqn.ctx.manager:

@@ -100,7 +100,7 @@ def explain(
     found = jax.eval_shape(gradients, params, batch, key)
     rows, all_dense = [], 0
     for (path, leaf), g, why in zip(jax.tree.leaves_with_path(params), found, reasons, strict=True):
-        arrays = jax.tree.leaves((g.dense, g.blocks))
+        arrays = jax.tree.leaves((g.dense, g.blocks, g.scales))
         size = sum(int(np.prod(x.shape[1:])) * x.dtype.itemsize for x in arrays)
         if g.deferred:
             size = int(np.prod(g.shape)) * max(x.dtype.itemsize for x in arrays if not is_index(x))

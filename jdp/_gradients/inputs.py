@@ -8,7 +8,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jdp._factored import mesh
-from jdp._factored.batch import Batch, Origin
+from jdp._factored.batch import Batch, Origin, counted
 from jdp._gradients import isolation
 from jdp._types import Array, Examples, Key, Params, PyTree
 
@@ -81,26 +81,16 @@ def unpack(batch: Examples, key: Key | None) -> tuple[Rows, Origin | None]:
         if Batch in map(type, jax.tree.leaves(batch, lambda x: isinstance(x, Batch))):
             raise TypeError("A Batch must be the whole batch argument, not a part of it.")
         batch = Batch(batch, np.ones(_length(batch), bool))
-    rows, mask, origin = _length(batch.examples), jnp.asarray(batch.mask), batch._origin
-    if mask.shape != (rows,):
-        raise ValueError(f"The batch has {rows} rows, but its mask has shape {mask.shape}.")
-    if not (mask.dtype == bool or jnp.issubdtype(mask.dtype, jnp.integer)):
-        raise TypeError(f"A batch's mask must be boolean, not {mask.dtype}: it is not a weight.")
-    if origin is not None and len(origin.ids) != rows:
-        raise ValueError(
-            f"The plan drew this batch with {len(origin.ids)} rows, but it now has {rows}. "
-            "Keep one row for each record; for several views of one, use jdp.average_views."
-        )
+    rows = _length(batch.examples)
 
-    def prepare(mask: Array, origin: Origin | None, key: Key | None, _: Examples) -> PyTree:
-        mask = mask.astype(bool) if origin is None else mask.astype(bool) & origin.sampled
-        mask = mesh.vary(mask, mesh.varying_axes(batch))
-        return mask, None if key is None else _keys(key, mask, origin)
+    def prepare(batch: Batch, key: Key | None) -> PyTree:
+        mask = counted(batch, rows)
+        return mask, None if key is None else _keys(key, mask, batch._origin)
 
     dtype = getattr(key, "dtype", np.dtype(object))
     is_typed = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
     if key is not None and not ((is_typed or dtype == jnp.uint32) and key.ndim == (not is_typed)):
         raise TypeError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
     specs = mesh.row_spec(batch)
-    mask, keys = mesh.automatically(prepare, specs, mask, origin, key, batch.examples)
-    return Rows(batch.examples, mask, keys), origin
+    mask, keys = mesh.automatically(prepare, specs, batch, key)
+    return Rows(batch.examples, mask, keys), batch._origin

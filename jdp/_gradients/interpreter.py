@@ -57,7 +57,7 @@ def _why(eqn: core.JaxprEqn, inputs: list[Value]) -> str | None:
 def _apply(settings: Settings, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
     op, why = Op(eqn, inputs, settings._replace(path=(*settings.path, id(eqn))), interpret), None
     rule = RULES.get(eqn.primitive.name)
-    if rule and compat.program_of(eqn):
+    if rule and (compat.program_of(eqn) or eqn.primitive is lax.cond_p):
         return rule(op)
     outputs = op.ys
     if rule and all(map(_is_real, eqn.outvars)):

@@ -6,7 +6,8 @@
 - The "rbg" random generators, and any built on the same primitive, draw every row from the first
   row's key. One record would then set the randomness of the whole batch.
 
-Either would move the sum by many times the bound.
+Either would move the sum by many times the bound. `ragged_dot` cannot be mapped at all, so where
+its rule does not reach it, it runs one example at a time too.
 """
 
 import math
@@ -24,6 +25,8 @@ from jdp._gradients.lazy import Value
 from jdp._types import Array, PyTree
 
 Run = Callable[[object, Sequence[Value]], list[Value]]
+
+RAGGED_DOT = "ragged_dot_general"
 
 _KEYED = (
     primitives.random_bits_p,
@@ -46,6 +49,10 @@ def _shares_randomness(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive is lax.rng_bit_generator_p
 
 
+def _runs_alone(eqn: core.JaxprEqn) -> bool:
+    return _shares_randomness(eqn) or eqn.primitive.name == RAGGED_DOT
+
+
 def _holds(eqn: core.JaxprEqn, test: Callable[[core.JaxprEqn], bool]) -> bool:
     programs = core.jaxprs_in_params(eqn.params)
     return any(test(inner) or _holds(inner, test) for jaxpr in programs for inner in jaxpr.eqns)
@@ -53,7 +60,7 @@ def _holds(eqn: core.JaxprEqn, test: Callable[[core.JaxprEqn], bool]) -> bool:
 
 def hides_a_leak(eqn: core.JaxprEqn) -> bool:
     """Whether an equation holds a program with one of those primitives."""
-    return _holds(eqn, lambda e: e.primitive is lax.conv_general_dilated_p or _shares_randomness(e))
+    return _holds(eqn, lambda e: e.primitive is lax.conv_general_dilated_p or _runs_alone(e))
 
 
 def refuses_rows(eqn: core.JaxprEqn) -> bool:
@@ -105,7 +112,7 @@ def bind(eqn: core.JaxprEqn, inputs: Sequence[Value], run: Run) -> list[Array]:
         if any(shared) or not jnp.issubdtype(arrays[0].dtype, jnp.inexact):
             return compat.bind(eqn, arrays)
         return [_convolve(eqn, *arrays)]
-    if not (_shares_randomness(eqn) or hides_a_leak(eqn)):
+    if not (_runs_alone(eqn) or hides_a_leak(eqn)):
         return compat.bind(eqn, arrays)
     is_branch = eqn.primitive is lax.cond_p and not eqn.params.get("branches_platforms")
     # Run one example at a time, such a loop would return a counter for each. One that the model

@@ -18,10 +18,11 @@ from jdp._factored.blocks import Gradient
 from jdp._gradients import compat, pack
 from jdp._gradients.lazy import Path, Value
 from jdp._gradients.rules import arithmetic, control, table
-from jdp._types import Array, DTypeLike
+from jdp._types import Array, DTypeLike, PyTree
 
 Gradients = dict[int, Gradient]
 Sums = dict[int, Array]
+Shared = dict[int, PyTree]
 
 _SIZES = -1  # The place under which a layer's sizes leave the scan, beside its sums.
 
@@ -67,17 +68,17 @@ def _sources(jaxpr: core.Jaxpr, outputs: Mapping[int, int]) -> dict[int, tuple[P
     return found
 
 
-def split_common(gradients: Gradients) -> tuple[Gradients, dict[int, Array | None]]:
+def split_common(gradients: Gradients) -> tuple[Gradients, Shared]:
     """The parts that have an example axis under `vmap`, and those that have none."""
-    own = {place: dataclasses.replace(g, common=None) for place, g in gradients.items()}
-    return own, {place: gradient.common for place, gradient in gradients.items()}
+    own = {place: dataclasses.replace(g, common=None, mask=None) for place, g in gradients.items()}
+    return own, {place: {"common": g.common, "mask": g.mask} for place, g in gradients.items()}
 
 
-def joined(own: Gradients, common: Mapping[int, Array | None], firsts: list[int]) -> Gradients:
+def joined(own: Gradients, common: Shared, firsts: list[int]) -> Gradients:
     """Undoes `split_common`, and makes one array again of those that were equal before `vmap`."""
     arrays, structure = jax.tree.flatten(own)
     own = jax.tree.unflatten(structure, [arrays[first] for first in firsts])
-    return {place: dataclasses.replace(g, common=common[place]) for place, g in own.items()}
+    return {place: dataclasses.replace(g, **common[place]) for place, g in own.items()}
 
 
 class Finisher:
@@ -112,7 +113,7 @@ class Finisher:
         request = self._request
 
         @custom_vmap
-        def over_batch(mask: Array, own: Gradients, common: Sums) -> Sums:
+        def over_batch(mask: Array, own: Gradients, common: Shared) -> Sums:
             """Only gives the types: it is always under `vmap`, whose rule replaces it."""
             zeros = {place: jnp.zeros(g.shape, request.dtype) for place, g in own.items()}
             zeros[_SIZES] = jnp.zeros(2, request.dtype)
@@ -120,7 +121,7 @@ class Finisher:
 
         @over_batch.def_vmap
         def rule(
-            rows: int, mapped: list[object], mask: Array, own: Gradients, common: Sums
+            rows: int, mapped: list[object], mask: Array, own: Gradients, common: Shared
         ) -> tuple[Sums, dict[int, bool]]:
             assert mapped[0] and not any(jax.tree.leaves(mapped[2]))
 

@@ -7,7 +7,7 @@ in `axes` make up the result, and all others are summed over: those are the posi
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ class Label:
 
 Axes = tuple[tuple[Label, ...], ...]
 Path = tuple[int, ...]
+NO_ARRAY = cast(Array, None)
 
 
 def extent(labels: Iterable[Label]) -> int:
@@ -45,6 +46,8 @@ class Factor(NamedTuple):
     labels: tuple[Label, ...]
     hot: Label | None = None
     """If set, `array` holds indices along this further axis, or -1, as one-hot vectors would."""
+    common: bool = False
+    """Whether it is known to be the same for every example, beside factors that are not."""
 
     def arranged(self, *groups: Sequence[Label]) -> Array:
         """The array with one axis for each group of labels, broadcast along those that it lacks."""
@@ -88,6 +91,15 @@ class Term:
 
     def with_factor(self, place: int, new: Factor) -> "Term":
         return self.replace(factors=(*self.factors[:place], new, *self.factors[place + 1 :]))
+
+    def filled(self, arrays: Iterable[Array]) -> "Term":
+        """The term with other arrays in its factors."""
+        pairs = zip(self.factors, arrays, strict=True)
+        return self.replace(factors=tuple(f._replace(array=array) for f, array in pairs))
+
+    def hollow(self) -> "Term":
+        """The term without its arrays, which may be tracers that must not outlive their trace."""
+        return self.filled([NO_ARRAY] * len(self.factors)).replace(source=object())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -152,7 +164,7 @@ class Term:
             if f.hot is old:
                 return Factor(change(f, None), f.labels, new[0])
             if old in f.labels:
-                return Factor(change(f, f.labels.index(old)), swap(f.labels), f.hot)
+                return Factor(change(f, f.labels.index(old)), swap(f.labels), f.hot, f.common)
             return f
 
         axes = tuple(axis_of(*swap(axis)) for axis in self.axes)
@@ -167,6 +179,26 @@ class Term:
 
 
 Terms = tuple[Term, ...]
+
+
+class Broadcast(NamedTuple):
+    """Says that a value repeats a smaller array."""
+
+    source: Array
+    axes: tuple[int, ...]
+    """The axis of the value that each axis of the source has become."""
+
+
+class Choice(NamedTuple):
+    """Says that a value came out of a branch that each example takes for itself.
+
+    The backward pass takes the same branch, and gets its weights in this way. Without this note it
+    would hold a copy of them for each example.
+    """
+
+    picked: Array
+    cases: Sequence["Value | None"]
+    """What it is in each branch, if that is known."""
 
 
 class Value(NamedTuple):
@@ -184,6 +216,16 @@ class Value(NamedTuple):
     """The same values in fewer bits, if the array was cast from those."""
     looped: bool = False
     """Whether its leading axis counts the steps of a scan."""
+    broadcast: Broadcast | None = None
+    choice: Choice | None = None
+
+    def given(self, picked: Array, branch: int) -> "Value":
+        """What is known of the value for the examples that take one branch."""
+        is_known = self.choice and self.choice.picked is picked
+        return (is_known and self.choice and self.choice.cases[branch]) or self
+
+    def without_arrays(self, terms: Terms | None) -> "Value":
+        return Value(NO_ARRAY, terms, self.common, self.why)
 
     def plain(self) -> Term:
         """The array as a term with one factor."""

@@ -1,7 +1,9 @@
-"""Losses that average over several records or views before anything is clipped."""
+"""How a loss is called: on one example, and over its records or views before any clipping."""
 
+import contextlib
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 
 import jax
@@ -12,7 +14,15 @@ from jdp._factored import mesh
 from jdp._factored.batch import Records
 from jdp._factored.nodes import Readings
 from jdp._gradients.inputs import Rows
-from jdp._types import Array, Example, Key, Loss, Params, PyTree
+from jdp._types import Array, Example, Function, Key, Loss, Params, PyTree
+
+
+def _mapped(function: Function, *arrays: PyTree) -> PyTree:
+    """`jax.vmap`, or a loop for a model that cannot be mapped, as one with `ragged_dot` cannot."""
+    try:
+        return jax.vmap(function)(*arrays)
+    except NotImplementedError:
+        return jax.lax.map(lambda each: function(*each), arrays)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +37,7 @@ class _Views:
                 "loss_takes_key=True to jdp.fit."
             )
         keys = jax.random.split(key, self.count)
-        result: PyTree = jax.vmap(self.loss, (None, None, 0))(params, example, keys)
+        result: PyTree = _mapped(functools.partial(self.loss, params, example), keys)
         if isinstance(result, tuple | list):
             return result[0].mean(0), *result[1:]
         return result.mean(0)
@@ -66,6 +76,41 @@ def _inside_views(change: Callable[[Loss], Loss], loss: Loss) -> Loss:
     if isinstance(loss, _Views):
         return _Views(_inside_views(change, loss.loss), loss.count)
     return change(loss)
+
+
+def from_batch_loss(f: Loss) -> Loss:
+    """The loss of one example, from a loss that averages over a batch.
+
+    `f` is called on a batch of one row. So whatever it does across rows sees that row alone: a mean
+    over all tokens becomes each example's own, and BatchNorm or in-batch negatives learn nothing.
+
+    Args:
+        f: `f(params, batch)`, where every array of `batch` has a leading axis. A key, or `step=`,
+            is passed on.
+
+    Returns:
+        A loss with the same arguments, for one example. An auxiliary result is that of the one row,
+        with any leading axis that `f` gives it.
+
+    Example:
+        >>> import jax.numpy as jnp, jdp
+        >>> loss = jdp.from_batch_loss(lambda w, x: (x @ w).mean(axis=0))
+        >>> print(jdp.norms(jdp.per_example_grad(loss)(jnp.zeros(2), jnp.array([[3.0, 4.0]]))))
+        [5.]
+    """
+    if not callable(f):
+        raise TypeError(f"f must be a function of params and a batch, but it is {f!r}.")
+
+    def of_one(own: Loss) -> Loss:
+        def loss(params: Params, example: Example, *more: PyTree, **named: PyTree) -> PyTree:
+            batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], example)
+            return own(params, batch, *more, **named)
+
+        with contextlib.suppress(ValueError):  # It has no signature to read.
+            vars(loss)["__signature__"] = inspect.signature(own, follow_wrapped=False)
+        return loss
+
+    return _inside_views(of_one, f)
 
 
 def of_one_view(loss: Loss) -> tuple[Loss, int]:
@@ -140,9 +185,8 @@ def _called(loss: Loss, params: Params, example: Example, *key: Key) -> PyTree:
             raise
         raise TypeError(
             f"loss gets one example, with no batch axis ({_describe(example)}), but it runs only "
-            "on a batch. Write it for one example, or wrap it: lambda params, example: "
-            "loss(params, jax.tree.map(lambda x: x[None], example)).\nOn one example it raised "
-            f"{type(error).__name__}: {error}"
+            "on a batch. Write it for one example, or pass jdp.from_batch_loss(loss).\nOn one "
+            f"example it raised {type(error).__name__}: {error}"
         ) from error
 
 
@@ -180,7 +224,7 @@ def unit_loss(loss: Loss, has_aux: bool) -> Callable[..., tuple[Array, PyTree]]:
         if not isinstance(unit, Records):
             return of_record(params, unit, key)
         keys = None if key is None else jax.random.split(key, len(unit.mask))
-        values, aux = jax.vmap(of_record, (None, 0, 0))(params, unit.values, keys)
+        values, aux = _mapped(functools.partial(of_record, params), unit.values, keys)
         count = jnp.maximum(unit.mask.sum(), 1).astype(values.dtype)
         return jnp.where(unit.mask, values, 0).sum() / count, aux
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jdp._factored import blocks, units
 from jdp._factored.blocks import STACK, Block, Gradient, Layout
-from jdp._gradients import cost, images, windows
+from jdp._gradients import cost, entrywise, images, windows
 from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, extent
 from jdp._types import Array, PyTree
 
@@ -21,6 +21,8 @@ Groups = Sequence[Sequence[Label]]
 
 _MISMATCH = "its uses split its axes in different ways"
 _NO_FACTORS = "its gradient has no smaller factors"
+_MASKED = "a mask on its entries leaves it factored only at one position, with no other use"
+_MULTIPLES = "its gradient holds multiples of shared arrays that do not line up with its products"
 
 
 def _flat_index(hot: Sequence[Factor], own: Sequence[Label], groups: Groups) -> Array:
@@ -161,7 +163,7 @@ def _blocks(terms: Sequence[Term], shape: tuple[int, ...]) -> tuple[Block, ...]:
     return tuple(_block(layout, kinds) for layout, kinds in found.items())
 
 
-def _choose(terms: Sequence[Term], value: Value) -> tuple[Gradient, str]:
+def _blocks_and_reason(terms: Sequence[Term], value: Value) -> tuple[Gradient, str]:
     """The blocks to keep and why, unless the original equation's dense value is best."""
     shape = jnp.shape(value.array)
     precision = units.highest(t.precision for t in terms if sum(not f.hot for f in t.factors) > 1)
@@ -176,6 +178,54 @@ def _choose(terms: Sequence[Term], value: Value) -> tuple[Gradient, str]:
     return dataclasses.replace(packed, blocks=(compact,)) if compact else packed, reason
 
 
+def _one_block(terms: Sequence[Term], value: Value, why_not: str) -> tuple[Gradient, str]:
+    """The same, where a mask or a multiple of a shared array needs one block over all entries."""
+    packed, reason = _blocks_and_reason(terms, value)
+    if packed.deferred:
+        raise Declined(reason)
+    if [block.layout.shape for block in packed.blocks] != [packed.shape]:
+        raise Declined(why_not)
+    return packed, reason
+
+
+def _with_multiple(multiple: Term, terms: Sequence[Term], value: Value) -> tuple[Gradient, str]:
+    common, scales = entrywise.as_multiple(multiple, jnp.shape(value.array))
+    packed, reason = _one_block(terms, value, _MULTIPLES)
+    layout = packed.blocks[0].layout
+    if len(blocks.owners_along(layout, scales.shape)) > 1 or len(packed.blocks[0].terms[0]) < 2:
+        raise Declined(_MULTIPLES)
+    packed = dataclasses.replace(packed, common=common, scales=scales)
+    return packed, f"{reason}, plus a multiple of a shared array"
+
+
+def _with_mask(terms: Sequence[Term], value: Value) -> tuple[Gradient, str]:
+    if len(terms) > 1:
+        raise Declined(_MASKED)
+    mask, term = entrywise.as_masked(terms[0], jnp.shape(value.array))
+    if extent(term.positions) > 1:
+        raise Declined(_MASKED)
+    packed, reason = _one_block([term.replace(source=object())], value, _MASKED)
+    (factors,) = packed.blocks[0].terms
+    if len(factors) != 2 or any(map(blocks.is_index, factors)):
+        raise Declined(_MASKED)
+    return dataclasses.replace(packed, mask=mask), f"{reason}, under a mask"
+
+
+def _choose(terms: Sequence[Term], value: Value) -> tuple[Gradient, str]:
+    multiples, common = list(filter(entrywise.is_multiple, terms)), [t for t in terms if t.common]
+    own = [term for term in terms if term not in multiples and not term.common]
+    if any(map(entrywise.split, own)):
+        return _with_mask(terms, value)
+    if multiples:
+        if common or len(multiples) > 1:
+            raise Declined(_MULTIPLES)
+        return _with_multiple(multiples[0], own, value)
+    packed, reason = _blocks_and_reason(own, value)
+    if common:
+        packed = dataclasses.replace(packed, common=evaluate(common, value.array))
+    return packed, reason
+
+
 def _dense(value: Value) -> Array:
     return jnp.asarray(value.array if value.narrow is None else value.narrow)
 
@@ -188,11 +238,8 @@ def gradient(value: Value) -> tuple[Gradient, str]:
             return Gradient(shape, common=value.array), "the same for every example"
         if value.terms is None:
             raise Declined(value.why or _NO_FACTORS)
-        packed, reason = _choose([term for term in value.terms if not term.common], value)
+        return _choose(value.terms, value)
     except Declined as declined:
         # A bias would otherwise inherit whatever reason its layer's cotangent has.
         reason = (str(declined) or _MISMATCH) if sum(n > 1 for n in shape) > 1 else _NO_FACTORS
         return Gradient(shape, dense=_dense(value), looped=value.looped), reason
-    if common := [term for term in value.terms if term.common]:
-        return dataclasses.replace(packed, common=evaluate(common, value.array)), reason
-    return packed, reason

@@ -50,7 +50,7 @@ def _one_row(term: Term, label: Label, row: int) -> Term:
     place = term.spanning(hot.labels)[0]
     old = term.factors[place]
     array = jnp.where(hot.arranged(*([x] for x in old.labels)) == row, old.array, 0)
-    term = term.with_factor(place, old._replace(array=array))
+    term = term.with_factor(place, old._replace(array=array, common=False))
     for position in term.positions if term.is_plain else ():
         term = term.relabel(position, [], lambda f, axis: widen(f.array).sum(axis))
     return term

@@ -89,8 +89,9 @@ def check_origin(nodes: list[Node], plan: str) -> None:
             raise ValueError(
                 "A plan vouches only for its own batches, and this one is not from "
                 "plan.batches(data, state). To change a batch's examples, use "
-                "batch.replace(examples=...). With a loader of your own, use jdp.privatize and "
-                "jdp.accounting, whose documentation says what you must then guarantee."
+                "batch.replace(examples=...), and pass batch= to jdp.from_dense. With a loader of "
+                "your own, use jdp.privatize and jdp.accounting, whose documentation says what you "
+                "must then guarantee."
             )
         if node._origin.plan != plan:
             raise ValueError(

@@ -200,9 +200,69 @@ def product_written_as_a_sum(x, ids, w):
     return (x[:, :, None] * w[None]).sum(1)
 
 
+@case("w u")
+def masked_weights_at_one_position(x, ids, w, u):
+    return jnp.tanh(x[0] @ jnp.where(FROZEN > 0, w, 0)) @ (u * FROZEN).T
+
+
+@case("stack")
+def masked_layers_at_one_position(x, ids, stack):
+    return layers(stack * (floats(7, 4, D, D) > 0).astype(stack.dtype), x[0])
+
+
+@case("w")
+def weight_masked_by_row_for_each_example(x, ids, w):
+    return x @ jnp.where(x[0, :, None] > 0, w, 0)
+
+
+@case("w", "b scale")
+def weight_with_trained_scales(x, ids, w, b, scale):
+    return x @ (w * b[None] * scale)
+
+
+@case("w", "b")
+def normalised_weight(x, ids, w, b):
+    return x @ (b[None] * w / jnp.linalg.norm(w, axis=0, keepdims=True))
+
+
+@case("wide")
+def weight_normalised_by_row_and_used_twice(x, ids, wide):
+    unit = wide * lax.rsqrt(jnp.square(wide).sum(1, keepdims=True))
+    return jnp.tanh(x[0] @ unit) @ unit.T
+
+
+@case("table")
+def normalised_table(x, ids, table):
+    return (table / jnp.linalg.norm(table, axis=1, keepdims=True))[ids] * x
+
+
+@case("w")
+def standardised_weight(x, ids, w):
+    return x @ ((w - w.mean(0, keepdims=True)) * lax.rsqrt(w.var(0, keepdims=True) + 1e-3))
+
+
+@case("w")
+def spectrally_normalised_weight(x, ids, w):
+    v = lax.stop_gradient(FROZEN[0].astype(w.dtype) @ w)
+    return x @ (w / (FROZEN[0].astype(w.dtype) @ w @ v))
+
+
+@case("stack")
+def normalised_layers(x, ids, stack):
+    def layer(h, w):
+        return jnp.tanh(h @ (w / jnp.linalg.norm(w, axis=0, keepdims=True))), None
+
+    return lax.scan(layer, x, stack)[0]
+
+
+@case("w")
+def weight_decay_that_depends_on_the_example(x, ids, w):
+    return x @ w, x[0, 0] * jnp.sum(w**2) / 10
+
+
 @case("", "w")
-def normalised_weight(x, ids, w):
-    return x @ (w / jnp.linalg.norm(w, axis=0, keepdims=True))
+def normalised_weight_with_decay(x, ids, w):
+    return x @ (w / jnp.linalg.norm(w, axis=0, keepdims=True)), jnp.sum(w**2) / 10
 
 
 @case("", "b")
@@ -381,6 +441,37 @@ def two_experts_for_one_input(x, ids, stack):
     return x[0] @ stack[ids[:2] % 4]
 
 
+def _sizes(ids):
+    """Runs of up to two rows, some empty, which leave the last rows of some examples over."""
+    return jnp.append(ids % 2, 1)
+
+
+@case("stack", "b")
+def ragged_experts(x, ids, stack, b):
+    h = jnp.tanh(lax.ragged_dot(x + b[None], stack, _sizes(ids)))
+    return lax.ragged_dot(h, stack.swapaxes(1, 2), _sizes(ids)[::-1])
+
+
+@case("", "stack")
+def ragged_experts_at_many_positions(x, ids, stack):
+    rows = jnp.cos(jnp.arange(72, dtype=x.dtype)[:, None] * jnp.tile(x, (24, 1)))
+    return lax.ragged_dot(rows, stack, 17 * _sizes(ids))
+
+
+@case("stack", "b")
+def ragged_experts_in_heads(x, ids, stack, b):
+    heads = (x + b[None])[None] * jnp.array([1, -2], x.dtype)[:, None, None]
+    sizes = jnp.stack([_sizes(ids)[:2], _sizes(ids)[2:]])
+    return jax.vmap(lax.ragged_dot)(heads, stack.reshape(2, 2, D, D), sizes)
+
+
+@case("w")
+def ragged_dot_in_a_loop_that_is_not_entered(x, ids, w):
+    experts = jnp.stack([FROZEN / 50] * 4).astype(x.dtype)
+    step = functools.partial(lax.ragged_dot, rhs=experts, group_sizes=_sizes(ids))
+    return lax.while_loop(lambda x: jnp.abs(x).max() > 1, step, x) @ w
+
+
 # Loops and calls
 
 
@@ -480,10 +571,61 @@ def while_loop_outside_the_gradient(x, ids, w):
     return lax.while_loop(lambda x: jnp.abs(x).max() > 1, lambda x: x / 2, x) @ w
 
 
-@case("u", "w")
+@case("u w")
 def cond_and_switch(x, ids, w, u):
     h = lax.cond(ids[0] > 2, lambda: x @ w, lambda: x @ w.T)
     return lax.switch(ids[1], [jnp.sin, jnp.cos, jnp.tanh], h) @ u
+
+
+@case("w u table", "b")
+def a_weight_in_each_branch(x, ids, w, u, table, b):
+    def nested(h):
+        return lax.cond(ids[2] > 5, lambda: jnp.tanh(h @ u), lambda: h + table[ids])
+
+    return lax.switch(ids[0] % 3, [lambda h: h @ w + b[None], nested, jnp.sin], x + b[None])
+
+
+@case("w u")
+def branch_that_is_nan_where_it_is_not_taken(x, ids, w, u):
+    return lax.cond(
+        x[0, 0] > 0, lambda: jnp.sqrt(x[0, 0]) * x @ w, lambda: jnp.log(-x[0, 0]) * x @ u
+    )
+
+
+@case("w u scale")
+def branch_that_all_examples_take(x, ids, w, u, scale):
+    h = lax.cond(scale > 9, lambda: x @ w, lambda: jnp.tanh(x @ u) + jnp.sum(u**2) / 50)
+    return lax.cond(scale < 9, lambda: h @ w, lambda: h)
+
+
+@case("w u")
+def branch_for_each_token(x, ids, w, u):
+    def token(x, i):
+        return lax.cond(i > 2, lambda: jnp.tanh(x @ w), lambda: u.T @ x)
+
+    return jax.vmap(token)(x @ w, ids)
+
+
+@case("stack w")
+def branches_in_a_scan_over_layers(x, ids, stack, w):
+    def layer(h, own):
+        return lax.cond(h[0] > 0, lambda: jnp.tanh(h @ own), lambda: jnp.tanh(h @ w)), None
+
+    return lax.scan(layer, x[0], stack)[0]
+
+
+@case("", "w")
+def branch_for_each_platform(x, ids, w):
+    return lax.platform_dependent(cpu=lambda: x @ w, default=lambda: 2 * x @ w)
+
+
+@case("w")
+def branch_with_an_effect(x, ids, w):
+    def noisy():
+        jax.debug.callback(lambda: None)
+        return x @ w
+
+    return lax.cond(ids[0] > 2, noisy, lambda: x)
 
 
 @case("", "w")
@@ -636,6 +778,10 @@ def _through_closed_call(x, ids, w):
 NEEDED_BY = {
     lax.dot_general_p: "dense_layer",
     lax.conv_general_dilated_p: "_convolved",
+    jax.make_jaxpr(lax.ragged_dot)(FROZEN, FROZEN[None], IDS[0, :1])
+    .eqns[0]
+    .primitive: "ragged_experts",
+    lax.cond_p: "cond_and_switch",
     lax.scatter_add_p: "indexing",
     lax.scatter_p: "padding_row",
     lax.select_n_p: "table_masked_by_entry",
@@ -693,12 +839,13 @@ def test_a_case_turns_dense_without_its_rule(primitive, monkeypatch):
         ("dense_layer", "b", "its gradient has no smaller factors"),
         ("more_positions_than_pay", "w", "at 9 positions (256 against 288 values)"),
         ("long_recurrence", "w", "at 12 positions"),
-        ("masked_weight", "w", "passes through `mul`"),
-        ("normalised_weight", "w", "dense"),
+        ("masked_weight", "w", "a mask on its entries"),
+        ("normalised_weight", "w", "plus a multiple"),
+        ("normalised_weight_with_decay", "w", "multiples of shared arrays"),
         ("product_written_as_a_sum", "w", "no smaller factors"),
         ("weight_in_eight_bits", "w", "rounded to float8_e4m3fn"),
         ("complex_weight", "u", "complex numbers"),
-        ("cond_and_switch", "w", "`cond`"),
+        ("branch_for_each_platform", "w", "picks a platform"),
         ("weight_that_decays_in_the_carry", "w", "a loop does more"),
         ("frozen_weight_and_unused_parameter", "b", "does not depend on it"),
     ],

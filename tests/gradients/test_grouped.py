@@ -181,6 +181,8 @@ def test_every_construct(name):
     loss, params, batch, _ = test_constructs.build(name)
 
     def total(params):
+        if "ragged" in name:  # JAX cannot map it.
+            return jax.lax.map(lambda example: loss(params, example), batch).sum()
         return jax.vmap(loss, (None, 0))(params, batch).sum()
 
     grads = [jax.grad(total), jdp.grouped_grad(total), jdp.grouped_grad(total, group_size=2)]

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+import structured
 from gradients.checks import check, equations, floats, private_step, temporary_bytes
 from jax import lax
 
@@ -60,6 +61,37 @@ def test_weight_decay_is_held_once_for_the_batch():
 
     used = temporary_bytes(private_step(loss), shaped(D, D), shaped(BATCH, 4, D))
     assert used < BATCH_OF_WEIGHTS / 4
+
+
+def _branches_in_a_scan(stack, x):
+    def layer(h, w):
+        return lax.cond(h[0] > 0, lambda: jnp.tanh(h @ w.T), lambda: h), None
+
+    return lax.scan(layer, x, stack)[0].sum()
+
+
+def _branch_for_each_token(w, x):
+    def token(x):
+        return lax.cond(x[0] > 0, lambda: jnp.tanh(x @ w.T), lambda: x)
+
+    return jax.vmap(token)(jnp.tanh(x @ w)).sum()
+
+
+STRUCTURES = {
+    "experts": lambda: structured.experts(BATCH, 16, 128),
+    "branches": lambda: structured.branches(BATCH, 128),
+    "normalised": lambda: structured.normalised(BATCH),
+    "masked": lambda: structured.masked(BATCH),
+    "scanned": lambda: (_branches_in_a_scan, shaped(3, D, D), shaped(BATCH, D)),
+    "mapped": lambda: (_branch_for_each_token, shaped(D, D), shaped(BATCH, 3, D)),
+}
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_routed_branched_and_reparametrised_weights_are_not_held_for_each_example(name):
+    loss, params, batch = STRUCTURES[name]()
+    dense = 4 * BATCH * sum(leaf.size for leaf in jax.tree.leaves(params))
+    assert temporary_bytes(private_step(loss), params, batch) < dense / 5
 
 
 def test_remat_still_saves_memory():

@@ -64,6 +64,9 @@ def matrix(rng, params, ids):
             lambda w: lax.pad(w[: D // 2], w.dtype.type(0), [(1, 0, 1), (0, 0, 0)]),
             lambda w: w.reshape(2, D // 2, D).swapaxes(0, 1).reshape(D, D),
             lambda w: jnp.stack([w, -w], pick(rng, 0, 1)).reshape(2, D, D)[1],
+            lambda w: w / jnp.sqrt((w * w).sum(pick(rng, 0, 1, None), keepdims=True) + 1),
+            lambda w: w - w.mean(pick(rng, 0, 1), keepdims=True) / 2,
+            lambda w: w * np.cos(np.arange(D * D, dtype=np.float32)).reshape(D, D),
             lambda w: w + matrix(rng, params, ids) / 2,
             lambda w: w + w[:, :2] @ matrix(rng, params, ids)[:2],
         )(w)
@@ -107,7 +110,17 @@ def layer(rng, params, ids, h, depth):
         stack = pick(rng, *[p for p in params if p.shape[1:] == (D, D)], jnp.stack([w(), w()]))
         return lax.scan(lambda h, w: (f(h, [w]), None), h, stack, reverse=pick(rng, False, True))[0]
 
+    def experts():
+        stack = pick(rng, *[p for p in params if p.shape[1:] == (D, D)], jnp.stack([w(), w()]))
+        sizes = jnp.bincount(ids[: len(h)] % (len(stack) + 1), length=len(stack))
+        return h + lax.ragged_dot(h, stack, sizes)
+
+    def index():
+        return pick(rng, ids[0], (h[0, 0] > 0).astype(int), (params[0].sum() > 0).astype(int))
+
     simple = [
+        experts,
+        lambda: h @ w() + h[0, 0] * jnp.sum(w() ** 2) / 50,
         lambda: h @ w(),
         lambda: (w() @ h.T).T,
         lambda: h + (h[0] @ w())[None],
@@ -126,6 +139,7 @@ def layer(rng, params, ids, h, depth):
         lambda: over_layers(inner()),
         lambda: twice(inner()),
         lambda: lax.cond(ids[1] > 0, inner(), jnp.sin, h),
+        lambda: lax.switch(index(), [inner(), inner(), jnp.sin], h),
     ]
     return jnp.tanh(pick(rng, *simple, *(compound * 2 if depth else ()))())
 

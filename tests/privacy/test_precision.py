@@ -41,6 +41,16 @@ def decayed(w, example):
     return _layer(example[0].dtype)(w, example) - jnp.sum(w * w) / 2
 
 
+def multiple(w, example):
+    """Each column gains a multiple of the weight's own, which the example chooses."""
+    scales = 1 + jnp.sign(example[1][0]).astype(F32) / 512
+    return _layer(example[0].dtype)(w, example) - jnp.sum(scales * (w * w).sum(0)) / 2
+
+
+def masked(w, example):
+    return _layer(example[0].dtype)(w * (np.eye(16) + np.tri(16) / 300).astype(F32), example)
+
+
 def tied(w, example):
     a, g = example
     row = w.astype(a.dtype)[jnp.argmax(jnp.abs(a[1]))]
@@ -151,12 +161,16 @@ PROGRAMS = [
     ("cpu", F16, None, (16, 16), 1),
     ("cpu", BF16, decayed, (16, 16), 2),
     ("cpu", BF16, tied, (16, 16), 2),
+    ("cuda", BF16, multiple, (16, 16), 2),
+    ("cuda", BF16, masked, (16, 16), 1),
     ("cpu", BF16, three_vectors, (8, 8, 8), 2),
     *(
         pytest.param(*program, marks=pytest.mark.slow)
         for program in [
             ("tpu", F32, decayed, (16, 16), 2),
             ("cpu", F16, decayed, (16, 16), 2),
+            ("cpu", F32, multiple, (16, 16), 1),
+            ("cpu", F16, masked, (16, 16), 1),
             ("cpu", F16, tied, (16, 16), 2),
             ("tpu", F32, three_vectors, (8, 8, 8), 2),
         ]
@@ -173,12 +187,13 @@ def test_extreme_values_stay_within_the_bound(platform, dtype, loss, shape, posi
             a, g = extreme_factors(rng, positions, shape[-1])
             if dtype == F16:  # The same patterns, within its range.
                 a, g = (x / np.abs(x).max() * 10 ** rng.uniform(-3, 4.8) for x in (a, g))
-            if loss is decayed:
+            if loss in (decayed, multiple):
                 w = F32(a.T @ g * (1 + 10 ** rng.uniform(-8, 1)))
         size = reference.norm([moved(platform, dtype, a, g, loss=loss, w=w)])
         assert size <= SLACK, f"seed {seed} moves the sum by {size} times the bound"
         clipped += size > 0.9
     assert clipped >= len(seeds) // 25
+    assert reference.factored(loss or _layer(dtype), w, (np.ones((1, *a.shape), dtype),) * 2)
 
 
 @pytest.mark.parametrize(("platform", "dtype"), [("cpu", BF16), ("cpu", F16), ("cuda", F32)])

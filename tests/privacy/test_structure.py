@@ -10,6 +10,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 
 # Each layer may import those in later rows.
 LAYERS = [
+    ["_keras"],
     ["_training", "_budget"],
     ["_privacy"],
     ["_gradients", "_data"],
@@ -33,8 +34,8 @@ import jdp
 
 changed = {name for name, value in before.items() if jax.config.values[name] != value}
 assert not changed, changed
-heavy = {"flax", "equinox", "orbax", "dp_accounting", "torch", "narwhals"} & set(sys.modules)
-assert not heavy, heavy
+heavy = {"flax", "keras", "equinox", "orbax", "dp_accounting", "torch", "narwhals"}
+assert not heavy & set(sys.modules), heavy & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # This raises once a backend has started.
 assert len(jax.devices("cpu")) == 3
 """

@@ -3,4 +3,12 @@
 A rule takes an `Op`, and returns its outputs with their terms, or raises `Declined`.
 """
 
-from jdp._gradients.rules import control, convolution, lookups, pooling, products  # noqa: F401
+from jdp._gradients.rules import (  # noqa: F401
+    branches,
+    control,
+    convolution,
+    lookups,
+    pooling,
+    products,
+    ragged,
+)

@@ -8,10 +8,12 @@ from jax import lax
 from jax.extend.core import primitives
 
 from jdp._factored.blocks import widen, working_dtype
-from jdp._gradients import cost
-from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, axis_of, factor
+from jdp._gradients import broadcasts, cost, entrywise, pack
+from jdp._gradients.lazy import Declined, Factor, Label, Term, Terms, Value, axis_of, factor
 from jdp._gradients.rules.shapes import terms_of
 from jdp._gradients.rules.table import Op, rule
+
+Operation = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 @rule(lax.copy_p, lax.device_put_p, lax.sharding_constraint_p, "name", "reshard", "pvary")
@@ -45,7 +47,15 @@ def _sum(op: Op, xs: list[Value]) -> list[Value]:
         raise Declined
     if len(xs) == 1 and xs[0].terms is None:
         raise Declined
-    terms = tuple(term for x in xs for term in x.as_terms())
+    known = [term for x in xs for term in x.terms or () if not term.activation]
+    is_gradient = any(term.is_outer or entrywise.is_multiple(term) for term in known)
+
+    def parts(x: Value) -> Terms:
+        # As when a weight's mean is taken from it, which takes a vector from its gradient.
+        is_repeated = is_gradient and x.terms is None and x.broadcast and not x.common
+        return (broadcasts.as_product(x),) if is_repeated else x.as_terms()
+
+    terms = entrywise.merged(tuple(term for x in xs for term in parts(x)))
     # One whole array may be a loop's accumulator. With two, the sum is dense for good.
     whole = [t for t in terms if t.is_plain and not t.common and t.shape == op.y.array.shape]
     if len(whole) > 1 and not op.settings.grouping:
@@ -84,21 +94,44 @@ def _at_rows(scale: Factor, term: Term) -> Factor:
     return scale
 
 
+def _takes_a_mask(term: Term) -> bool:
+    return term.is_outer and not term.activation and not any(f.hot for f in term.factors)
+
+
+def _multiple(term: Term, scale: Factor, operation: Operation) -> Term | None:
+    """A shared array, or a multiple of one, scaled by a smaller array of the example's own."""
+    if term.common and term.is_plain:
+        shared, own = (
+            term.factors[0]._replace(common=True),
+            Factor(jnp.ones((), scale.array.dtype), ()),
+        )
+    elif entrywise.is_multiple(term) and (parts := entrywise.split(term)):
+        shared, (own,) = parts[0], parts[1].factors
+    else:
+        return None
+    old, labels = entrywise.over(term, scale.labels, own)
+    if old.size >= shared.array.size:
+        return None
+    new = operation(old, entrywise.over(term, own.labels, scale)[0].astype(old.dtype))
+    return term.replace(factors=(shared, Factor(new, labels)), common=False)
+
+
 def _scale(
     x: Value,
     by: Value,
     y: Value,
-    operation: Callable[[jax.Array, jax.Array], jax.Array],
+    operation: Operation,
     *,
     is_mask: bool = False,
 ) -> list[Value]:
     """Scales by an array that varies only along the axes of one factor, or those looked up.
 
-    It changes the smallest factor that spans those axes, or with a mask every one.
+    It changes the smallest factor that spans those axes, or with a mask every one. An array that
+    varies along more is kept as a further factor, if all examples share it.
     """
     if jnp.shape(x.array) != y.array.shape:
         raise Declined
-    scale = widen(jnp.asarray(by.array))
+    scale = widen(broadcasts.compact(by))
     axes = [axis for axis, size in enumerate(scale.shape) if size > 1]
 
     def scaled(term: Term) -> Term:
@@ -109,13 +142,19 @@ def _scale(
             array = jax.lax.slice_in_dim(array, start, start + term.shape[axis], axis=axis)
         part = Factor(array.reshape([label.size for label in labels]), tuple(labels))
         part = _at_rows(part, term)
-        for place in term.spanning(part.labels)[: None if is_mask else 1]:
+        if not is_mask and not by.common and (multiple := _multiple(term, part, operation)):
+            return multiple
+        if by.common and set(part.labels) == set(term.kept) and _takes_a_mask(term):
+            shared = operation(jnp.ones_like(part.array), part.array)
+            return term.replace(factors=(*term.factors, Factor(shared, part.labels, common=True)))
+        places = term.spanning(part.labels)[: None if is_mask else 1]
+        for place in [k for k in places if not term.factors[k].common] or places:
             old = term.factors[place]
             array = part.arranged(*([label] for label in old.labels))
             dtype = working_dtype(old.array.dtype, array.dtype)
             new = operation(old.array.astype(dtype), array.astype(dtype))
             new = new.astype(old.array.dtype) if is_mask else term.stored(new)
-            term = term.with_factor(place, old._replace(array=new))
+            term = term.with_factor(place, old._replace(array=new, common=old.common and by.common))
         return term.replace(common=term.common and by.common)
 
     return [y._replace(terms=tuple(map(scaled, terms_of(x))))]
@@ -123,7 +162,7 @@ def _scale(
 
 def mask(x: Value, kept: Value, y: Value) -> list[Value]:
     """Zeroes the entries for which a boolean array, which may broadcast, is false."""
-    kept = kept._replace(array=jnp.asarray(kept.array, jnp.float32))
+    kept = Value(jnp.asarray(kept.array, jnp.float32), common=kept.common)
     # Zeros in one factor would make NaN of an infinity in another.
     return _scale(x, kept, y, lambda array, flags: jnp.where(flags > 0, array, 0), is_mask=True)
 
@@ -131,10 +170,12 @@ def mask(x: Value, kept: Value, y: Value) -> list[Value]:
 @rule(lax.select_n_p)
 def select(op: Op) -> list[Value]:
     which, *cases = op.xs
+    if broadcasts.are_equal(cases):  # A mapped `cond` chooses between a weight and itself.
+        return [cases[-1]]
     others = [k for k, case in enumerate(cases) if case.terms != ()]
     if len(others) != 1 or not cases[others[0]].terms:
         raise Declined
-    kept = which._replace(array=jnp.asarray(which.array, jnp.int32) == others[0])
+    kept = Value(broadcasts.compact(which).astype(jnp.int32) == others[0], common=which.common)
     return mask(cases[others[0]], kept, op.y)
 
 
@@ -157,7 +198,11 @@ def _outer(xs: list[Value], y: Value) -> list[Value]:
 def multiply(op: Op) -> list[Value]:
     if all(jnp.size(x.array) < jnp.size(op.y.array) for x in op.xs):
         return _outer(op.xs, op.y)
-    x, by = sorted(op.xs, key=lambda v: (not v.terms, -jnp.size(v.array)))
+    x, by = sorted(op.xs, key=lambda v: (not v.terms, bool(v.broadcast), -jnp.size(v.array)))
+    is_weight = x.common and sum(size > 1 for size in jnp.shape(x.array)) > 1
+    is_vector = not by.common and (by.broadcast or jnp.size(by.array) < op.y.array.size)
+    if x.terms is None and is_weight and is_vector and not op.settings.grouping:
+        x = x._replace(terms=x.as_terms())
     if not x.terms:  # Zeros times a NaN are not zeros.
         raise Declined
     return _scale(x, by, op.y, jnp.multiply)
@@ -175,6 +220,7 @@ def reduce_sum(op: Op) -> list[Value]:
     left = [axis for axis in range(jnp.ndim(op.xs[0].array)) if axis not in op.params["axes"]]
 
     def reduced(term: Term) -> Term:
+        term = entrywise.contracted(term, [x for i in op.params["axes"] for x in term.axes[i]])
         # A label that factors share becomes a position. One factor's own is summed there.
         for label in [label for axis in op.params["axes"] for label in term.axes[axis]]:
             if term.is_hot(label):
@@ -184,4 +230,10 @@ def reduce_sum(op: Op) -> list[Value]:
         axes, start = tuple(term.axes[i] for i in left), tuple(term.start[i] for i in left)
         return term.replace(axes=axes, start=start)
 
-    return op.giving(tuple(map(reduced, terms_of(op.xs[0]))))
+    whole = terms_of(op.xs[0])
+    y = op.y._replace(terms=(terms := tuple(map(reduced, whole))))
+    # A scale's gradient is a sum over its weight's, which need not be built for that.
+    as_written = op.settings.grouping or y.common or any(t.activation or t.is_plain for t in whole)
+    if terms and not as_written and sum(t.entries for t in terms) < jnp.size(op.xs[0].array):
+        y = y._replace(array=pack.evaluate(terms, y.array))
+    return [y]

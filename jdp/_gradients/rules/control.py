@@ -13,7 +13,7 @@ from jax.extend.core import primitives
 
 from jdp._factored.blocks import widen
 from jdp._gradients import compat, isolation, pack
-from jdp._gradients.lazy import Factor, Label, Term, Terms, Value, axis_of, extent
+from jdp._gradients.lazy import Choice, Factor, Label, Term, Terms, Value, axis_of, extent
 from jdp._gradients.rules.table import Op, rule
 from jdp._types import Array, PyTree
 
@@ -90,6 +90,23 @@ def _by_id(terms: Terms | None, sources: dict[object, object]) -> Terms | None:
     return None if terms is None else tuple(map(hollow, terms))
 
 
+def _shared_cases(y: Value) -> list[Array | None] | None:
+    """What a value is in those branches in which it is the same for every example."""
+    return y.choice and [x.array if x and x.common else None for x in y.choice.cases]
+
+
+def _with_choice(y: Value, picked: Array | None, cases: list[Array | None] | None) -> Value:
+    if picked is None or cases is None:
+        return y
+    known = [None if array is None else Value(array, common=True) for array in cases]
+    return y._replace(choice=Choice(picked, known))
+
+
+def _place_of_index(y: Value, candidates: list[Value]) -> int | None:
+    places = (k for k, x in enumerate(candidates) if y.choice and x.array is y.choice.picked)
+    return next(places, None)
+
+
 class _Loop(NamedTuple):
     """A scan, less its carry and the arrays that it runs over."""
 
@@ -110,9 +127,14 @@ class _Loop(NamedTuple):
         seen: dict[str, PyTree] = {}
         layers = self.op.settings.layers
 
-        def body(carry: Arrays, slices: Arrays) -> tuple[Arrays, Arrays, PyTree]:
+        def body(carry: Arrays, slices: Arrays, cases: PyTree) -> tuple[Arrays, Arrays, PyTree]:
             carried = [Value(array) for array in carry]
             sliced = [Value(array, common=x.common) for array, x in zip(slices, xs, strict=True)]
+            for i, x in enumerate(xs):
+                if (k := _place_of_index(x, [*self.constants, *xs])) is not None:
+                    sliced[i] = _with_choice(
+                        sliced[i], [*self.constants, *sliced][k].array, cases[i]
+                    )
             ys = call(dataclasses.replace(self.op, xs=[*self.constants, *carried, *sliced]))
             terms = [_added_to(*pair) for pair in zip(carried, ys, strict=False)]
             terms += [None if self.op.settings.grouping else y.terms for y in ys[len(carry) :]]
@@ -127,20 +149,24 @@ class _Loop(NamedTuple):
             hollow = [_by_id(each, sources) for each in terms]
             results = list(map(_Result, hollow, [y.common for y in ys], whys))
             seen.update(results=results, ready=ready, fresh=list(fresh))
-            narrow = [y.narrow for y in ys[len(carry) :]]
+            stacked = ys[len(carry) :]
+            seen["picks"] = [
+                _place_of_index(y, [*self.constants, *sliced, *stacked]) for y in stacked
+            ]
+            notes = [(y.narrow, _shared_cases(y)) for y in stacked]
             sums = layers.finish(self.op.settings.path, ys) if layers else {}
-            return list(fresh.values()), [y.array for y in ys], (narrow, sums)
+            return list(fresh.values()), [y.array for y in ys], (notes, sums)
 
-        def step(carry: Arrays, slices: Arrays) -> tuple[Arrays, PyTree]:
-            program = compat.trace(body, carry, slices)
-            factors, results, extras = program(carry, slices)
+        def step(carry: Arrays, slices: PyTree) -> tuple[Arrays, PyTree]:
+            program = compat.trace(body, carry, *slices)
+            factors, results, extras = program(carry, *slices)
             seen["firsts"] = compat.first_equals(program)[: len(factors)]
             return results[: len(carry)], (results[len(carry) :], factors, extras)
 
-        carry, (outputs, stacked, (narrow, sums)) = lax.scan(
+        carry, (outputs, stacked, (notes, sums)) = lax.scan(
             step,
             [value.array for value in initial],
-            [x.array for x in xs],
+            ([x.array for x in xs], list(map(_shared_cases, xs))),
             length=length,
             reverse=self.op.params["reverse"],
             unroll=self.op.params["unroll"],
@@ -155,7 +181,9 @@ class _Loop(NamedTuple):
         fixed: dict[object, Array] = {id(x.array): x.array for x in self.constants}
 
         def stack(term: Term) -> Term:
-            factors = (Factor(whole[f.array], (steps, *f.labels), f.hot) for f in term.factors)
+            factors = (
+                Factor(whole[f.array], (steps, *f.labels), f.hot, f.common) for f in term.factors
+            )
             return term.replace(factors=tuple(factors))
 
         def add_up(term: Term) -> Term:
@@ -175,16 +203,18 @@ class _Loop(NamedTuple):
                 return Value(pack.evaluate(terms, array), terms)
             return Value(array, None if self.op.settings.grouping else terms)
 
-        def output(array: Array, y: _Result, narrow: Array | None) -> Value:
+        def output(array: Array, y: _Result, note: PyTree, pick: int | None) -> Value:
             terms = y.terms and tuple(
                 stack(t).replace(axes=(axis_of(steps), *t.axes), start=(0, *t.start))
                 for t in y.terms
             )
-            return Value(array, terms, y.common, y.why, narrow, looped=length > 1)
+            indices = [*(x.array for x in (*self.constants, *xs)), *outputs]
+            value = Value(array, terms, y.common, y.why, note[0], looped=length > 1)
+            return _with_choice(value, None if pick is None else indices[pick], note[1])
 
         results = seen["results"]
         finals = map(final, range(len(carry)), carry, results)
-        return [*finals, *map(output, outputs, results[len(carry) :], narrow)]
+        return [*finals, *map(output, outputs, results[len(carry) :], notes, seen["picks"])]
 
 
 def _in_groups(loop: _Loop, initial: list[Value], xs: list[Value], size: int) -> list[Value]:

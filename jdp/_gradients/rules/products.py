@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jdp._factored.blocks import widen
-from jdp._gradients import cost, pack, windows
+from jdp._gradients import broadcasts, cost, entrywise, pack, windows
 from jdp._gradients.compat import EqnParams
 from jdp._gradients.lazy import Declined, Factor, Label, Term, Value, extent, factor
 from jdp._gradients.rules.table import Op, rule
@@ -70,7 +70,7 @@ def _through(params: EqnParams, xs: list[Value], side: int) -> tuple[list[Term],
     `x @ (W + A @ B)`, the gradient of the whole matrix.
     """
     x, dimensions = xs[side], params["dimension_numbers"]
-    if not x.terms or any(term.is_plain for term in x.terms):
+    if not x.terms or any(term.is_plain or entrywise.split(term) for term in x.terms):
         raise Declined
     terms, absorbed = [], False
     for term in x.terms:
@@ -83,6 +83,27 @@ def _through(params: EqnParams, xs: list[Value], side: int) -> tuple[list[Term],
             raise Declined
         terms.append(product)
     return terms, absorbed
+
+
+def _with_one_copy(params: EqnParams, xs: list[Value], y: Value) -> Value:
+    """The product, without the copies of a weight that a mapped `cond` makes, one for each row."""
+    (summed, other_summed), (batch, other_batch) = params["dimension_numbers"]
+    arrays = [jnp.asarray(x.array) for x in xs]
+    for side, x in enumerate(xs):
+        if x.common and x.broadcast and not xs[1 - side].common:
+            own = (batch, other_batch)[side]
+            shape = [1 if axis in own else size for axis, size in enumerate(x.array.shape)]
+            if own and broadcasts.compact(x).shape == tuple(shape):
+                arrays[side] = broadcasts.compact(x)
+    is_mixed = arrays[0].dtype != arrays[1].dtype
+    if is_mixed or all(a.shape == jnp.shape(x.array) for a, x in zip(arrays, xs, strict=True)):
+        return y
+    left = list(range(arrays[0].ndim))
+    paired = dict(zip((*other_summed, *other_batch), map(int, (*summed, *batch)), strict=True))
+    right = [paired.get(axis, len(left) + axis) for axis in range(arrays[1].ndim)]
+    result = [*map(int, batch), *(axis for axis in left + right if axis not in paired.values())]
+    options = {"precision": params["precision"], "preferred_element_type": y.array.dtype}
+    return y._replace(array=jnp.einsum(arrays[0], left, arrays[1], right, result, **options))
 
 
 @rule(lax.dot_general_p)
@@ -98,6 +119,7 @@ def dot_general(op: Op) -> list[Value]:
     if op.settings.grouping:
         return [y._replace(terms=tuple(terms))]
 
+    y = _with_one_copy(op.params, op.xs, y)
     terms = [terms[0].replace(activation=any(x.common for x in op.xs))]
     entries = terms[0].entries
     for side in (0, 1):

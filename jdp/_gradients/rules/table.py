@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jdp._gradients import compat, isolation
+from jdp._gradients import broadcasts, compat, isolation
 from jdp._gradients.lazy import Settings, Terms, Value
 
 
@@ -37,6 +37,8 @@ class Op:
         else:
             arrays = isolation.bind(eqn, xs, lambda jaxpr, xs: self.run(jaxpr, xs, self.settings))
         ys = [Value(array, common=common) for array in arrays]
+        if len(ys) == 1 and not self.settings.grouping:
+            ys = [broadcasts.followed(eqn, xs, *ys)]
         return [_after_cast(*xs, *ys)] if eqn.primitive is lax.convert_element_type_p else ys
 
     @property
