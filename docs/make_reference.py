@@ -1,17 +1,21 @@
 """Writes `reference.md` from the docstrings: run it after changing one."""
 
 import inspect
+import os
 import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+os.environ["KERAS_BACKEND"] = "jax"
+
 import jdp
+import jdp.keras
 import jdp.linen
 import jdp.nnx
 
 PAGE = Path(__file__).with_name("reference.md")
-MODULES = [jdp, jdp.accounting, jdp.autodiff, jdp.linen, jdp.nnx]
+MODULES = [jdp, jdp.accounting, jdp.autodiff, jdp.keras, jdp.linen, jdp.nnx]
 METHODS = {
     "Batch": ["replace"],
     "Budget": ["plan", "mean", "histogram", "quantile", "search", "report", "dp_event"],
@@ -31,8 +35,8 @@ METHODS = {
 HEAD = """# Reference
 
 Every public name, from its docstring. The [guide](guide.md) shows them in use. `jdp.linen` and
-`jdp.nnx` need Flax, and an import of their own. To change this page, edit a docstring and run
-`python docs/make_reference.py`.
+`jdp.nnx` need Flax, `jdp.keras` needs Keras, and each an import of its own. To change this page,
+edit a docstring and run `python docs/make_reference.py`.
 """
 
 

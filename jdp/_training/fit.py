@@ -2,31 +2,21 @@
 
 import contextlib
 import dataclasses
-import functools
-import math
 import os
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from jdp import _checks, _processes, _slips
-from jdp._data import sources
-from jdp._gradients import losses, microbatches
-from jdp._privacy import batches
-from jdp._privacy.clipped_grad import clipped_value_and_grad
-from jdp._privacy.clipping import Clip, Rule, as_rule
-from jdp._privacy.metrics import Bounds, History, Metrics, history
+from jdp import _processes
+from jdp._privacy.clipping import Clip
+from jdp._privacy.metrics import Bounds, History, history
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import Report, round_up
-from jdp._privacy.state import on_host
-from jdp._training import arguments, identity, placement, preflight, settings, sizing
-from jdp._training.loop import Loop
+from jdp._training import arguments, run, settings
 from jdp._training.progress import Bar, Watcher
-from jdp._training.step import Room, Step
-from jdp._types import Array, Function, Loss, OptState, Params, PyTree, Secret
+from jdp._types import Loss, OptState, Params, Secret
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -66,36 +56,6 @@ class FitResult:
             f"FitResult(params=<{size:,} values>, epsilon={round_up(self.epsilon)}, "
             f"report=<{self.report.steps:,} steps>, opt_state=<secret>)"
         )
-
-
-def _room(plan: Plan, layout: placement.Placement, multiple: int) -> Room:
-    """The rows that all but a few batches in 100,000 keep to, and the memory that is free now."""
-    sampler, size = plan._account.mechanism.sampler, plan.dataset_size
-    rows = sampler.rows(min(sampler.rows(0, size, multiple) + 1, size), size, multiple)
-    devices = list(layout.replicated.addressable_devices)
-    return Room(rows, _processes.on_first(lambda: sizing.free_bytes(devices)))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Objective:
-    """The user's loss, and how it is called."""
-
-    loss: Loss
-    takes_step: bool
-    has_metrics: bool
-
-    def at(self, step: Array) -> Loss:
-        loss = losses.at_step(self.loss, step) if self.takes_step else self.loss
-        return losses.as_pair(loss) if self.has_metrics else loss
-
-    def value(self, step: Array) -> Loss:
-        loss: PyTree = self.at(step)
-        return (lambda *args: loss(*args)[0]) if self.has_metrics else loss
-
-    def gradient(self, rule: Rule, size: int | None, step: Array) -> Function:
-        loss, has_aux = self.at(step), self.has_metrics
-        both = clipped_value_and_grad(loss, rule, microbatch_size=size, has_aux=has_aux)
-        return lambda *args, **named: both(*args, **named)[1]
 
 
 def fit(
@@ -180,73 +140,33 @@ def fit(
     """
     arguments.check(loss, params, optimizer, plan, callback)
     arguments.check_loss(loss, loss_takes_key, loss_takes_step)
-    if checkpoint_every is not None and checkpoint_dir is None:
-        raise ValueError(f"checkpoint_every is {checkpoint_every}, but checkpoint_dir is not set.")
-    usual = min(math.ceil(plan.steps / 10), 1000)
-    save_every = _checks.optional_integer("checkpoint_every", checkpoint_every) or usual
-    size = arguments.microbatch_size(microbatch_size)
-    rule, measured, account = as_rule(clip), Metrics.parse(metrics), plan._account
-    is_hidden = bool(account.sponsor and account.sponsor.is_hidden)
-    if is_hidden and checkpoint_dir is not None:
-        raise ValueError("A search must leave nothing of its other runs: leave out checkpoint_dir.")
-    privatize = plan.privatize(rule, secret=secret, metrics=metrics)
-    objective = _Objective(loss, loss_takes_step, measured is not None)
     callback = None if callback is None else settings.applied(settings.current())(callback)
-
-    with settings.applied(), contextlib.ExitStack() as stack:
-        source = sources.as_source(data, plan.dataset_size)
-        layout = placement.choose(params, mesh, batch_axis)
-        saves = checkpoint_dir is not None and save_every
-        terms = account.mechanism.fingerprint, plan.delta
-        _processes.check_same(plan=terms, clip=rule, secret=secret, length_of_data=len(source))
-        _processes.check_same(microbatch_size=microbatch_size, checkpointing=saves, params=params)
-        _processes.check_same(metrics=measured)
-        batches.check_data(account.mechanism.settings, source)
-        microbatches.check_size(size, layout.shards)
-        multiple = math.lcm(8, layout.shards)
-        room = _room(plan, layout, multiple) if microbatch_size == "auto" else None
-
-        params = layout.put(params, "params", copy=True)
-        with layout.context():
-            state = privatize.init(params), arguments.optimizer_state(optimizer, params)
-        state = layout.put(state, "The optimizer state", copy=True)
-
-        saved = None
-        if checkpoint_dir is not None:
-            from jdp._training import checkpoints, storage  # Importing orbax takes a second.
-
-            run = identity.describe(account, rule, measured, optimizer, params, state, source)
-            directory = stack.enter_context(contextlib.closing(storage.Directory(checkpoint_dir)))
-            saved = checkpoints.Checkpoints(directory, run)
-            params, state = saved.resume(params, state)
-            account.ledger[on_host(state).key].lost = saved.lost
-            if saved.lost.steps:
-                _slips.flag(*account.report(state).warnings)
-        with layout.context():
-            midway = objective.value(jnp.int32(plan.steps // 2))
-            released = account.sponsor.released if account.sponsor else ()
-            findings = preflight.check(midway, params, data, source, loss_takes_key, released)
-        _slips.flag(*findings.public, *findings.private)
-        may_stop = _processes.anywhere(callback is not None)
-        loop = Loop(account, params, state, saved.step if saved else 0, saved, save_every, may_stop)
-        del params, state  # Or the first copy would live as long as the run.
+    task = run.Task(
+        loss_with=lambda _: loss,
+        params=params,
+        optimizer=optimizer,
+        takes_key=loss_takes_key,
+        takes_step=loss_takes_step,
+        shares_params=callback is not None,
+    )
+    options = run.Options(
+        clip=clip,
+        metrics=metrics,
+        microbatch_size=microbatch_size,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+        secret=secret,
+        mesh=mesh,
+        batch_axis=batch_axis,
+    )
+    with run.opened(task, data, plan, options) as opened, contextlib.ExitStack() as stack:
+        loop, may_stop = opened.loop, _processes.anywhere(callback is not None)
         if loop.count < plan.steps:
-            step = Step(
-                functools.partial(objective.gradient, rule),
-                optax.chain(privatize, optimizer),
-                layout,
-                room or size,
-                takes_key=loss_takes_key,
-                donate_params=callback is None,  # A callback may keep them.
-            )
-            load = batches.loader(account, source, loop.state, layout.batch_sharding, multiple)
             bar = None
-            if progress and not is_hidden and jax.process_index() == 0:
+            if progress and not run.is_hidden(plan) and jax.process_index() == 0:
                 bar = stack.enter_context(contextlib.closing(Bar(plan, loop.count, callback)))
-            loop.run(step, load, bar or callback)
+            loop.run(bar or callback, may_stop)
             if bar:
                 bar.is_stopped = loop.count < plan.steps
-
-        report = account.report(loop.state, findings.public)
-        curves = history(loop.state, loop.count)
+        report, curves = opened.report(), history(loop.state, loop.count)
     return FitResult(loop.params, report.epsilon, report, loop.state, curves)

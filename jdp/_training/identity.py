@@ -81,20 +81,22 @@ def describe(
     account: Account,
     rule: Rule,
     metrics: Metrics | None,
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation | Json,
     params: Params,
     state: OptState,
     source: sources.Source,
 ) -> Json:
     """Everything but the secret, which is compared with the saved state itself."""
     data, settings = sources.fingerprint(source), account.mechanism.settings
+    is_told = isinstance(optimizer, dict)
     return {
         "plan": {**settings.options, "delta": account.delta},
         "clip": rule.settings(),
         "metrics": {name: pair for name, *pair in metrics.bounds} if metrics else {},
         "parameters": _types(params),
         "optimizer state": _types(state),
-        "optimizer probe": _probe(optimizer, params, settings.steps),
+        "optimizer": optimizer if is_told else {},
+        "optimizer probe": None if is_told else _probe(optimizer, params, settings.steps),
         "data": {"length": data["length"], **{f"leaf {n}": t for n, t in data["leaves"].items()}},
         "data digest": data["digest"],
     }
@@ -113,6 +115,11 @@ def differences(saved: Json, now: Json) -> Iterator[str]:
     changed = {part: text for part in parts if (text := _changes(saved.get(part, {}), now[part]))}
     if changed.keys() & {"plan", "metrics", "parameters"}:
         changed.pop("optimizer state", None)
+    shared = [name for name in now["optimizer"] if name in saved.get("optimizer", {})]
+    if shared and (
+        text := _changes(*({n: run["optimizer"][n] for n in shared} for run in (saved, now)))
+    ):
+        changed["optimizer"] = text
     yield from (f"{part}: {text}" for part, text in changed.items())
 
     old, new = saved["optimizer probe"], now["optimizer probe"]

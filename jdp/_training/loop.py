@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import jax
@@ -40,70 +40,96 @@ class Loop:
     """A run in progress: the parameters and the state after `count` steps."""
 
     account: Account
+    step: Step
+    load: Callable[[int], Batch] | None
+    """None if the run had taken all its steps before."""
     params: Params
     state: OptState
     count: int
     checkpoints: "Checkpoints | None"
     save_every: int
-    may_stop: bool
-    """Whether some process has a callback."""
-    told: set[Note] = dataclasses.field(default_factory=set)
-    stop: threading.Event = dataclasses.field(default_factory=threading.Event)
-    is_admitted: bool = False
+    _told: set[Note] = dataclasses.field(default_factory=set)
+    _stop: threading.Event = dataclasses.field(default_factory=threading.Event)
+    _pending: collections.deque[News] = dataclasses.field(default_factory=collections.deque)
+    _is_preempted: Callable[[], bool] | None = None
+    _is_admitted: bool = False
 
-    def run(self, step: Step, load: Callable[[int], Batch], watch: Watcher | None) -> None:
-        pending: collections.deque[News] = collections.deque()
-        last = self.account.mechanism.settings.steps
-        # A budget has paid for this run, and would take a fresh start for another.
-        first_save = 1 if self.account.sponsor else None
+    def run(self, watch: Watcher | None, may_stop: bool) -> None:
+        """Takes the steps that remain. `may_stop` says whether some process has a callback."""
+        with self.running():
+            while self.count < self.account.mechanism.settings.steps:
+                # Agreeing waits for the devices, so the batch is read while they still work.
+                batch = None if self._stop.is_set() else self.read()
+                if (may_stop and _processes.anywhere(batch is None)) or batch is None:
+                    self.halt()
+                    break
+                progress = self.advance(batch)
+                if watch is not None:
+                    self._save_if_due()
+                    watch(progress)
+                self.settle()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Steps are taken inside this, which saves the run if a signal or an error ends it."""
         with contextlib.ExitStack() as stack:
-            is_preempted = self.checkpoints and stack.enter_context(interrupts.termination())
+            if self.checkpoints:
+                self._is_preempted = stack.enter_context(interrupts.termination())
             try:
-                while self.count < last:
-                    # Agreeing waits for the devices, so the batch is read while they still work.
-                    batch = None if self.stop.is_set() else load(self.count)
-                    if (self.may_stop and _processes.anywhere(batch is None)) or batch is None:
-                        self._save()
-                        self.state = noted(self.state, Note.STOPPED)
-                        break
-                    pending.append(self._advance(step, batch))
-                    if len(pending) > _IN_FLIGHT:
-                        self._tell(pending.popleft(), self.count > _PATIENCE + _IN_FLIGHT)
-                    if self.count % self.save_every == 0 or self.count in (last, first_save):
-                        self._save()
-                    if watch is not None:
-                        watch(self._progress(pending[-1]))
-                    if is_preempted and is_preempted():
-                        self._save()
-                        if jax.process_count() > 1:
-                            raise interrupts.Terminated(interrupts.STATUS)
+                yield
                 jax.block_until_ready(self.params)
-                self._tell(pending.pop(), True)
+                if self._pending:
+                    self._tell(self._pending.pop(), True)
             except BaseException as error:
                 self._save_after(error)
                 raise
 
-    def _advance(self, step: Step, batch: Batch) -> News:
-        update = step.compiled(self.params, self.state, batch)
-        if self.account.sponsor and not self.is_admitted:  # A loss that fails has cost nothing.
+    def read(self) -> Batch:
+        assert self.load is not None
+        return self.load(self.count)
+
+    def advance(self, batch: Batch) -> Progress:
+        update = self.step.compiled(self.params, self.state, batch)
+        if self.account.sponsor and not self._is_admitted:  # A loss that fails has cost nothing.
             self.account.sponsor.admit(on_host(self.state))
-            self.is_admitted = True
+            self._is_admitted = True
         with interrupts.deferred():  # The call uses up the old state.
             self.params, self.state, news = update(self.params, self.state, batch)
             self.count += 1
-        return news
+        self._pending.append(news)
+        if len(self._pending) > _IN_FLIGHT:
+            self._tell(self._pending.popleft(), self.count > _PATIENCE + _IN_FLIGHT)
+        reader = Reader(news.metrics, functools.partial(_note_seen, self.checkpoints, self.count))
+        return Progress(self.count, self.params, reader, self.account, self._stop)
 
-    def _progress(self, news: News) -> Progress:
-        seen = functools.partial(_note_seen, self.checkpoints, self.count)
-        return Progress(
-            self.count, self.params, Reader(news.metrics, seen), self.account, self.stop
-        )
+    def settle(self) -> None:
+        """Ends a step: saves it if that is due, or if the machine is about to be taken away."""
+        self._save_if_due()
+        if self._is_preempted and self._is_preempted():
+            self._save()
+            if jax.process_count() > 1:
+                raise interrupts.Terminated(interrupts.STATUS)
+
+    def halt(self) -> None:
+        """Ends the run before its last step."""
+        self._save()
+        self.state = noted(self.state, Note.STOPPED)
+
+    def note_seen(self) -> None:
+        """Call this before the latest parameters leave the run."""
+        _note_seen(self.checkpoints, self.count)
+
+    def _save_if_due(self) -> None:
+        # A budget has paid for this run, and would take a fresh start for another.
+        ends = self.account.mechanism.settings.steps, 1 if self.account.sponsor else None
+        if self.count % self.save_every == 0 or self.count in ends:
+            self._save()
 
     def _tell(self, news: News, is_overdue: bool) -> None:
         """Waits for a step, and gives the operator each of its warnings once."""
         for note, warning in notes.for_operator(~int(_processes.local_value(news.unnoted))).items():
-            if note not in self.told and (is_overdue or note != Note.STILL):
-                self.told.add(note)
+            if note not in self._told and (is_overdue or note != Note.STILL):
+                self._told.add(note)
                 _slips.flag(warning)
 
     def _save(self) -> None:

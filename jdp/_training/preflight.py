@@ -25,7 +25,7 @@ class Findings(NamedTuple):
     """From the records. They are for the operator alone."""
 
 
-def _made_up(like: Examples, seed: int) -> Example:
+def made_up(like: Examples, seed: int) -> Example:
     """A record of the shapes of the rows of `like`, with values that most models accept."""
     rng = np.random.default_rng(seed)
 
@@ -46,7 +46,7 @@ def _ignores_records(program: compat.Program, params: Params, like: Examples, *k
         grads = jax.grad(program._replace(consts=constants).__call__)(params, record, *key)
         return jnp.stack([jnp.abs(g).sum(dtype=jnp.float32) for g in jax.tree.leaves(grads)])
 
-    found = np.array([sizes(program.consts, params, _made_up(like, i)) for i in range(_TRIALS)])
+    found = np.array([sizes(program.consts, params, made_up(like, i)) for i in range(_TRIALS)])
     return np.allclose(found, found[0], rtol=1e-6, atol=1e-7)
 
 
@@ -104,7 +104,7 @@ def check(
             f"not finite adds nothing, {_WASTE}. Check how the parameters were made or loaded."
         )
     like = source.records.take(np.zeros(0, np.intp))
-    record, key = _made_up(like, 0), (jax.random.key(0),) * takes_key
+    record, key = made_up(like, 0), (jax.random.key(0),) * takes_key
     try:
         program = compat.trace(loss, params, record, *key)
     except Exception:  # The step traces the loss too, and says what is wrong with it.

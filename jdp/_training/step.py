@@ -61,11 +61,12 @@ class Step:
     They use up the state, and with `donate_params` the parameters too.
     """
 
-    gradient: Callable[[int | None, Array], Function]
-    """For a microbatch size and a step."""
+    gradient: Callable[[int | None, Array, PyTree], Function]
+    """For a microbatch size, a step and the frozen arrays."""
     optimizer: optax.GradientTransformation
     placement: Placement
     size: int | Room | None
+    frozen: PyTree
     takes_key: bool
     donate_params: bool
     _programs: dict[tuple[int, int | None], Ready] = dataclasses.field(default_factory=dict)
@@ -76,7 +77,7 @@ class Step:
         if isinstance(self.size, Room):
             self.size = self._fitting_size(self.size, params, state, batch)
         executable, constants = self._program(params, state, batch, self.size)
-        return functools.partial(executable, constants)
+        return functools.partial(executable, (constants, self.frozen))
 
     def _fitting_size(self, room: Room, params: Params, state: OptState, batch: Batch) -> int:
         def resized(leaf: Array) -> jax.ShapeDtypeStruct:
@@ -96,11 +97,13 @@ class Step:
             self._programs[key] = self._compile(params, state, batch, size)
         return self._programs[key]
 
-    def _update(self, size: int | None, params: Params, state: OptState, batch: Batch) -> Outcome:
+    def _update(
+        self, size: int | None, frozen: PyTree, params: Params, state: OptState, batch: Batch
+    ) -> Outcome:
         # Any key will do: the batch mixes in a secret seed for the step, and each record's id.
         key = jax.random.key(0) if self.takes_key else None
         step = private_state.find(state).steps
-        grads = self.gradient(size, step)(params, batch, key=key, state=state)
+        grads = self.gradient(size, step, frozen)(params, batch, key=key, state=state)
         updates, after = self.optimizer.update(grads, state, params)
         news = News(~private_state.find(after).rule, metrics.at_step(after, step))
         return optax.apply_updates(params, updates), after, news
@@ -120,21 +123,25 @@ class Step:
 
     def _compile(self, params: Params, state: OptState, batch: Batch, size: int | None) -> Ready:
         with self.placement.context():
-            program = trace(functools.partial(self._update, size), params, state, batch)
+            program = trace(
+                functools.partial(self._update, size), self.frozen, params, state, batch
+            )
         constants = [self._place(constant) for constant in program.consts]
 
-        def private_step(constants: list[Array], *args: PyTree) -> Outcome:
-            return program._replace(consts=constants)(*args)
+        def private_step(fixed: tuple[list[Array], PyTree], *args: PyTree) -> Outcome:
+            return program._replace(consts=fixed[0])(fixed[1], *args)
 
-        layout = jax.tree.map(lambda leaf: leaf.sharding, (params, state))
+        fixed, *layout = jax.tree.map(
+            lambda x: x.sharding, ((constants, self.frozen), params, state)
+        )
         devices: set[jax.Device] = self.placement.replicated.device_set
         jitted = jax.jit(
             private_step,
-            in_shardings=([constant.sharding for constant in constants], *layout, None),
+            in_shardings=(fixed, *layout, None),
             out_shardings=(*layout, self.placement.replicated),
             donate_argnums=(1, 2) if self.donate_params else (2,),
             compiler_options=_CPU_OPTIONS if all(d.platform == "cpu" for d in devices) else None,
         )
         types = list(map(_as_traced, program.consts, constants))
         with self.placement.context():
-            return jitted.lower(types, params, state, batch).compile(), constants
+            return jitted.lower((types, self.frozen), params, state, batch).compile(), constants

@@ -1,0 +1,116 @@
+"""Takes a run's steps in epochs, and lends its state to the model for Keras's callbacks."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import keras
+
+from jdp import _processes
+from jdp._keras.objective import Objective
+from jdp._privacy.plan import Plan
+from jdp._training.loop import Loop
+
+Logs = dict[str, float]
+
+
+def of(plan: Plan) -> list[range]:
+    """The steps of each expected pass over the data. The last may be a part of one."""
+    size, batch = plan.dataset_size, plan.batch_size
+    edges = [-(-epoch * size // batch) for epoch in range((plan.steps - 1) * batch // size + 1)]
+    edges = [edge for edge in edges if edge < plan.steps]
+    return list(map(range, edges, [*edges[1:], plan.steps]))
+
+
+class Lender:
+    """Moves a run's weights and optimizer variables into the model, and takes any changes back."""
+
+    def __init__(self, loop: Loop, objective: Objective, optimizer: keras.Optimizer):
+        self._loop = loop
+        self._variables = objective.trained, optimizer.variables, objective.frozen
+        self._lent = [[variable.value for variable in part] for part in self._variables]
+
+    def lend(self, *, copy: bool = False) -> None:
+        """Without `copy`, the next step uses up what the model was given."""
+        loop = self._loop
+        own = loop.params, loop.state[1]
+        own = loop.step.placement.put(own, "The state", copy=True) if copy else own
+        for variables, arrays, lent in zip(self._variables, own, self._lent, strict=False):
+            for variable, array in zip(variables, arrays, strict=True):
+                variable.assign(array)
+            lent[:] = [variable.value for variable in variables]
+
+    def take_back(self) -> None:
+        loop = self._loop
+        held = loop.params, loop.state[1], loop.step.frozen
+        parts = zip(self._variables, held, self._lent, (False, False, None), strict=True)
+        for variables, arrays, lent, may_alias in parts:
+            for place, variable in enumerate(variables):
+                if variable.value is not lent[place]:
+                    lent[place] = variable.value
+                    sharding = arrays[place].sharding
+                    arrays[place] = jax.device_put(lent[place], sharding, may_alias=may_alias)
+
+
+@dataclasses.dataclass
+class Driver:
+    """Calls the callbacks as Keras's `fit` does."""
+
+    model: keras.Model
+    loop: Loop
+    lender: Lender
+    callbacks: keras.callbacks.CallbackList
+    validate: Callable[[int], Logs]
+    is_watched: bool
+    """Whether some process has callbacks of the user's, which may read or change the model."""
+
+    def _is_stopped(self) -> bool:
+        return self.is_watched and _processes.anywhere(bool(self.model.stop_training))
+
+    def _step(self, number: int, totals: collections.Counter[str], seen: int) -> Logs:
+        self.callbacks.on_train_batch_begin(number)
+        if self.is_watched:
+            self.lender.take_back()
+        totals.update(self.loop.advance(self.loop.read()).metrics)  # type: ignore[arg-type]
+        logs = {name: total / seen for name, total in totals.items()}
+        if self.is_watched:
+            self.loop.note_seen()
+            self.lender.lend()
+        self.callbacks.on_train_batch_end(number, logs)
+        return logs
+
+    def _epoch(self, epoch: int, steps: range) -> Logs:
+        loop, totals, first = self.loop, collections.Counter[str](), self.loop.count
+        self.callbacks.on_epoch_begin(epoch)
+        if first > steps.start:  # What the callbacks do here, they did before the run was saved.
+            self.lender.lend()
+        while True:
+            logs = self._step(loop.count - steps.start, totals, loop.count - first + 1)
+            if loop.count == steps.stop or self._is_stopped():
+                break
+            if self.is_watched:
+                self.lender.take_back()
+            loop.settle()
+        self.lender.lend(copy=True)  # Validation uses up what the model holds.
+        logs |= {"epsilon": loop.account.epsilon_at(loop.count), **self.validate(epoch)}
+        self.callbacks.on_epoch_end(epoch, logs)
+        self.lender.take_back()
+        self.lender.lend()
+        loop.settle()
+        return logs
+
+    def run(self, epochs: Sequence[range]) -> Logs:
+        """Takes the steps that remain, and returns the last epoch's logs."""
+        logs: Logs = {}
+        with self.loop.running():
+            for epoch, steps in enumerate(epochs):
+                if self.loop.count < steps.stop:
+                    if self._is_stopped():
+                        self.loop.halt()
+                        break
+                    logs = self._epoch(epoch, steps)
+                    if self.loop.count < steps.stop:
+                        self.loop.halt()
+                        break
+        return logs

@@ -1,0 +1,169 @@
+"""Sets a private run up: checks, placement, the first or the saved state, and the step."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+
+from jdp import _checks, _processes, _slips
+from jdp._data import sources
+from jdp._gradients import losses, microbatches
+from jdp._privacy import batches
+from jdp._privacy.clipped_grad import clipped_value_and_grad
+from jdp._privacy.clipping import Clip, Rule, as_rule
+from jdp._privacy.metrics import Bounds, Metrics
+from jdp._privacy.plan import Plan
+from jdp._privacy.report import Report
+from jdp._privacy.state import on_host
+from jdp._training import arguments, identity, placement, preflight, settings, sizing
+from jdp._training.loop import Loop
+from jdp._training.step import Room, Step
+from jdp._types import Array, Function, Json, Loss, Params, PyTree, Secret
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    """What is to be trained."""
+
+    loss_with: Callable[[PyTree], Loss]
+    """The loss, given the `frozen` arrays."""
+    frozen: PyTree = None
+    """Public arrays that may be replaced between steps."""
+    params: Params
+    optimizer: optax.GradientTransformation
+    optimizer_settings: Json | None = None
+    """What a checkpoint compares, if the optimizer can tell. Otherwise its updates are probed."""
+    takes_key: bool
+    takes_step: bool = False
+    shares_params: bool = False
+    """Whether someone may keep the parameters of a step, so that the next must not use them up."""
+
+    def _at(self, step: Array, frozen: PyTree, has_metrics: bool) -> Loss:
+        loss = self.loss_with(frozen)
+        loss = losses.at_step(loss, step) if self.takes_step else loss
+        return losses.as_pair(loss) if has_metrics else loss
+
+    def value(self, step: Array, has_metrics: bool) -> Loss:
+        loss: PyTree = self._at(step, self.frozen, has_metrics)
+        return (lambda *args: loss(*args)[0]) if has_metrics else loss
+
+    def gradient(
+        self, rule: Rule, has_metrics: bool, size: int | None, step: Array, frozen: PyTree
+    ) -> Function:
+        loss = self._at(step, frozen, has_metrics)
+        both = clipped_value_and_grad(loss, rule, microbatch_size=size, has_aux=has_metrics)
+        return lambda *args, **named: both(*args, **named)[1]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The arguments of `fit` with the same names."""
+
+    clip: Clip
+    metrics: Bounds | None
+    microbatch_size: int | Literal["auto"] | None
+    checkpoint_dir: str | os.PathLike[str] | None
+    checkpoint_every: int | None
+    secret: Secret
+    mesh: Mesh | None
+    batch_axis: str | tuple[str, ...] | None
+
+    def save_every(self, plan: Plan) -> int:
+        every = self.checkpoint_every
+        if every is not None and self.checkpoint_dir is None:
+            raise ValueError(f"checkpoint_every is {every}, but checkpoint_dir is not set.")
+        usual = min(math.ceil(plan.steps / 10), 1000)
+        return _checks.optional_integer("checkpoint_every", every) or usual
+
+
+class Run(NamedTuple):
+    loop: Loop
+    warnings: list[str]
+    """What the checks found that a report may hold."""
+
+    def report(self) -> Report:
+        return self.loop.account.report(self.loop.state, self.warnings)
+
+
+def is_hidden(plan: Plan) -> bool:
+    """Whether a plan is that of a search, of whose runs nothing may be shown."""
+    return bool(plan._account.sponsor and plan._account.sponsor.is_hidden)
+
+
+def _room(plan: Plan, layout: placement.Placement, multiple: int) -> Room:
+    """The rows that all but a few batches in 100,000 keep to, and the memory that is free now."""
+    sampler, size = plan._account.mechanism.sampler, plan.dataset_size
+    rows = sampler.rows(min(sampler.rows(0, size, multiple) + 1, size), size, multiple)
+    devices = list(layout.replicated.addressable_devices)
+    return Room(rows, _processes.on_first(lambda: sizing.free_bytes(devices)))
+
+
+@contextlib.contextmanager
+def opened(task: Task, data: object, plan: Plan, options: Options) -> Iterator[Run]:
+    """A run that is ready for its next step, or has taken its last."""
+    save_every, size = options.save_every(plan), arguments.microbatch_size(options.microbatch_size)
+    rule, measured, account = as_rule(options.clip), Metrics.parse(options.metrics), plan._account
+    if is_hidden(plan) and options.checkpoint_dir is not None:
+        raise ValueError("A search must leave nothing of its other runs: leave out checkpoint_dir.")
+    privatize = plan.privatize(rule, secret=options.secret, metrics=options.metrics)
+
+    with settings.applied(), contextlib.ExitStack() as stack:
+        source = sources.as_source(data, plan.dataset_size)
+        layout = placement.choose(task.params, options.mesh, options.batch_axis)
+        saves = options.checkpoint_dir is not None and save_every
+        same = _processes.check_same
+        same(
+            plan=(account.mechanism.fingerprint, plan.delta), clip=rule, length_of_data=len(source)
+        )
+        same(microbatch_size=options.microbatch_size, checkpointing=saves, params=task.params)
+        same(metrics=measured, secret=options.secret)
+        batches.check_data(account.mechanism.settings, source)
+        microbatches.check_size(size, layout.shards)
+        multiple = math.lcm(8, layout.shards)
+        room = _room(plan, layout, multiple) if options.microbatch_size == "auto" else None
+
+        params = layout.put(task.params, "params", copy=True)
+        with layout.context():
+            state = privatize.init(params), arguments.optimizer_state(task.optimizer, params)
+        state = layout.put(state, "The optimizer state", copy=True)
+
+        saved = None
+        if options.checkpoint_dir is not None:
+            from jdp._training import checkpoints, storage  # Importing orbax takes a second.
+
+            optimizer = task.optimizer_settings or task.optimizer
+            run = identity.describe(account, rule, measured, optimizer, params, state, source)
+            directory = storage.Directory(options.checkpoint_dir)
+            saved = checkpoints.Checkpoints(stack.enter_context(contextlib.closing(directory)), run)
+            params, state = saved.resume(params, state)
+            account.ledger[on_host(state).key].lost = saved.lost
+            if saved.lost.steps:
+                _slips.flag(*account.report(state).warnings)
+        with layout.context():
+            midway = task.value(jnp.int32(plan.steps // 2), bool(measured))
+            released = account.sponsor.released if account.sponsor else ()
+            findings = preflight.check(midway, params, data, source, task.takes_key, released)
+        _slips.flag(*findings.public, *findings.private)
+
+        step = Step(
+            functools.partial(task.gradient, rule, bool(measured)),
+            optax.chain(privatize, task.optimizer),
+            layout,
+            room or size,
+            frozen=layout.put(task.frozen, "The frozen weights", copy=False),
+            takes_key=task.takes_key,
+            donate_params=not task.shares_params,
+        )
+        count, load = saved.step if saved else 0, None
+        if count < plan.steps:
+            load = batches.loader(account, source, state, layout.batch_sharding, multiple)
+        loop = Loop(account, step, load, params, state, count, saved, save_every)
+        del params, state  # Or the first copy would live as long as the run.
+        yield Run(loop, findings.public)

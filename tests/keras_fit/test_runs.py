@@ -1,0 +1,150 @@
+"""Whole runs of `jdp.keras.fit`: callbacks, logs, checkpoints and refusals."""
+
+import numpy as np
+import pytest
+from gradients.checks import floats
+from optional import package
+
+import jdp
+
+keras = package("keras")
+package("jdp.keras")
+layers, hooks = keras.layers, keras.callbacks
+X, PUBLIC = floats(0, 64, 5), floats(1, 16, 5)
+DATA, HELD_OUT = ((x, np.int32(x[:, 0] > 0)) for x in (X, PUBLIC))
+PLAN = {"dataset_size": 64, "batch_size": 64, "steps": 4, "noise_multiplier": 3, "delta": 1e-5}
+
+
+def make_model(*middle, rate=0.1, **options):
+    keras.utils.set_random_seed(0)
+    frozen = layers.Dense(4, trainable=False)
+    model = keras.Sequential([keras.Input((5,)), frozen, *middle, layers.Dense(2, "softmax")])
+    optimizer = keras.optimizers.Adam(rate, **options)
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+def fit(model, plan=None, data=DATA, **options):
+    options = {"clip": 1.0, "secret": 3, "verbose": 0} | options
+    return jdp.keras.fit(model, data, plan or jdp.Plan(**PLAN), **options)
+
+
+def test_logs_hold_only_public_figures_and_the_model_saves(tmp_path, capsys):
+    model, seen = make_model(), []
+    spy = hooks.LambdaCallback(on_train_batch_end=lambda _, logs: seen.append(logs))
+    saver = hooks.ModelCheckpoint(tmp_path / "best.keras", save_best_only=True)
+    history = fit(model, validation_data=HELD_OUT, callbacks=[spy, saver], verbose=2)
+    logs = history.history
+    assert seen == [{}] * 4 and sorted(logs) == ["epsilon", "val_accuracy", "val_loss"]
+    assert " loss:" not in capsys.readouterr().out
+    assert logs["epsilon"] == sorted(logs["epsilon"])
+    assert logs["epsilon"][-1] == history.report.epsilon == jdp.Plan(**PLAN).epsilon
+    assert int(model.optimizer.iterations.value) == 4
+    assert model.evaluate(*HELD_OUT, verbose=0)[0] == pytest.approx(logs["val_loss"][-1])
+    best = keras.saving.load_model(tmp_path / "best.keras")
+    assert best.evaluate(*HELD_OUT, verbose=0)[0] == pytest.approx(min(logs["val_loss"]))
+
+
+def test_what_callbacks_change_reaches_the_next_step():
+    def ends(**options):
+        model = make_model()
+        fit(model, callbacks=[make(model) for make in options.values()])
+        return model.get_weights()[2]
+
+    def stop(model):
+        return hooks.LambdaCallback(on_epoch_end=lambda *_: setattr(model, "stop_training", True))
+
+    def blind(model):
+        return hooks.LambdaCallback(on_epoch_end=lambda *_: model.weights[0].assign(np.eye(5, 4)))
+
+    frozen_after_one = ends(rate=lambda _: hooks.LearningRateScheduler(lambda e, r: r * (e == 0)))
+    np.testing.assert_array_equal(frozen_after_one, ends(stop=stop))
+    assert not np.allclose(ends(), frozen_after_one) and not np.allclose(ends(), ends(blind=blind))
+
+
+def test_a_run_that_stops_early_has_the_whole_epsilon():
+    never = hooks.EarlyStopping("val_loss", min_delta=9, restore_best_weights=True)
+    history = fit(model := make_model(), validation_data=HELD_OUT, callbacks=[never])
+    assert history.report.steps == 2 and history.report.epsilon == jdp.Plan(**PLAN).epsilon
+    first = history.history["val_loss"][0]
+    assert model.evaluate(*HELD_OUT, verbose=0)[0] == pytest.approx(first)
+
+
+@pytest.mark.slow
+def test_noisy_metrics_follow_those_of_keras():
+    plan = jdp.Plan(**PLAN | {"noise_multiplier": 0, "steps": 1})
+    loss, accuracy = (model := make_model()).evaluate(*DATA, verbose=0)
+    logs = fit(model, plan, metrics={"loss": (0, 20), "accuracy": (0, 1)}).history
+    assert logs["loss"] + logs["accuracy"] == pytest.approx([loss, accuracy], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("last", [3, 4])
+def test_a_resumed_run_gives_the_same_bits(tmp_path, last):
+    """It is stopped inside an epoch, or at its end, and a callback halves the rate in each."""
+
+    def run(model, *more, **options):
+        halve = hooks.LearningRateScheduler(lambda _, rate: rate / 2)
+        plan = jdp.Plan(**PLAN | {"batch_size": 32, "steps": 7})
+        return fit(model, plan, callbacks=[halve, *more], **options)
+
+    def interrupt(batch, logs):
+        if int(first.optimizer.iterations.value) == last:
+            raise KeyboardInterrupt
+
+    whole, first, second = (make_model(layers.Dropout(0.5)) for _ in range(3))
+    run(whole)
+    with pytest.raises(KeyboardInterrupt):
+        run(first, hooks.LambdaCallback(on_train_batch_end=interrupt), checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match=r"learning_rate was 0\.1\d* and is now 0\.5"):
+        run(make_model(layers.Dropout(0.5), rate=0.5), checkpoint_dir=tmp_path)
+    assert run(second, checkpoint_dir=tmp_path).epoch == list(range(last // 2, 4))
+    assert run(first, checkpoint_dir=tmp_path).report.steps == 7
+    for weights in zip(*(model.get_weights() for model in (whole, first, second)), strict=True):
+        np.testing.assert_array_equal(weights[1:], [weights[0]] * 2)
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, state, data):
+        return super().train_step(state, data)
+
+
+def compiled(model):
+    model.compile("sgd", "mse")
+    return model
+
+
+def thawed():
+    model = make_model()
+    model.optimizer.build(model.trainable_variables)
+    model.layers[0].trainable = True
+    return model
+
+
+REFUSALS = [
+    (lambda: make_model(layers.BatchNormalization(name="bn")), {}, "'bn' .*'moving_mean'.*Layer"),
+    (lambda: keras.Sequential([layers.Dense(1)], name="bare"), {}, "'bare' is not compiled"),
+    (lambda: compiled(OwnStep([layers.Dense(1)])), {}, "OwnStep has a train_step"),
+    (lambda: compiled(keras.Sequential([layers.GRU(1, stateful=True)])), {}, "stateful=True"),
+    (lambda: make_model(gradient_accumulation_steps=2), {}, "microbatch_size"),
+    (thawed, {}, "call model.compile with a new optimizer"),
+    (make_model, {"callbacks": [hooks.BackupAndRestore("unused")]}, "checkpoint_dir"),
+    (make_model, {"validation_split": 0.1}, "public validation_data"),
+    (make_model, {"epochs": 3}, "give jdp.Plan"),
+    (make_model, {"metrics": {"auc": (0, 1)}}, "'auc'.*'accuracy'"),
+    (make_model, {"validation_data": (X[:8], DATA[1][:8])}, "holds the training data"),
+]
+
+
+@pytest.mark.parametrize(("make", "options", "message"), REFUSALS)
+def test_a_refusal_names_the_cause_and_spends_nothing(make, options, message, monkeypatch):
+    monkeypatch.setattr(jdp.Plan, "privatize", None)
+    with pytest.raises((TypeError, ValueError, jdp.PrivacyWarning), match=message):
+        fit(make(), **options)
+
+
+def test_another_backend_is_refused(monkeypatch):
+    model = make_model()
+    monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
+    with pytest.raises(RuntimeError, match=r"'torch'.*KERAS_BACKEND"):
+        fit(model)
