@@ -35,12 +35,21 @@ def experts(batch_size: int = 128, tokens: int = 16, width: int = 256) -> Worklo
     return Workload(mixture, params, _normal(9, batch_size, tokens, width) * tokens**0.5)
 
 
+def _ways(params: Any) -> list[Callable[[jax.Array], jax.Array]]:
+    return [lambda x, w=w: jnp.tanh(x @ w[0]) @ w[1] for w in params]
+
+
+def every_branch(params: Any, x: jax.Array) -> jax.Array:
+    """The loss of `branches` for a batch. `vmap` of `switch` would copy weights for each row."""
+    index = jnp.broadcast_to(x[:, :4].argmax(1, keepdims=True), x.shape)
+    return jnp.square(lax.select_n(index, *(way(x) for way in _ways(params))) - x).mean()
+
+
 def branches(batch_size: int = 256, width: int = 512) -> Workload:
     """Each example takes one of four pairs of layers."""
 
     def loss(params: Any, x: jax.Array) -> jax.Array:
-        ways = [lambda x, w=w: jnp.tanh(x @ w[0]) @ w[1] for w in params]
-        return jnp.square(lax.switch(x[:4].argmax(), ways, x) - x).mean()
+        return jnp.square(lax.switch(x[:4].argmax(), _ways(params), x) - x).mean()
 
     params = [(_normal(k, width, width), _normal(4 + k, width, width)) for k in range(4)]
     return Workload(loss, params, _normal(9, batch_size, width) * batch_size**0.5)
@@ -66,3 +75,5 @@ def masked(batch_size: int = 512) -> Workload:
 
 
 STRUCTURED = {f.__name__: f for f in (experts, branches, normalised, masked)}
+BATCH_LOSSES = {"experts": mixture, "branches": every_branch}
+"""How people train these without privacy, where that is not `vmap` of one example's loss."""

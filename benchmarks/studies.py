@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from contenders import against_non_private, non_private, warm_up, with_jdp
-from structured import STRUCTURED, mixture
+from structured import BATCH_LOSSES, STRUCTURED
 from timing import COLUMNS, cells, compare, isolated, print_table, problem
 from workloads import WORKLOADS, Workload
 
@@ -105,9 +105,11 @@ def forms(inputs: int, outputs: int, positions: int, dtype: str, seconds: float)
 
 
 def structure(model: str, seconds: float) -> dict[str, Any]:
-    """The baseline of `experts` routes the whole batch's tokens at once, as users' models do."""
     workload = STRUCTURED[model]()
-    grad = (lambda _: jax.grad(mixture)) if workload.loss is mixture else jax.grad
+
+    def grad(mapped: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.grad(BATCH_LOSSES.get(model, mapped))
+
     result = compare(non_private(workload, grad), with_jdp(workload), seconds)
     dense = len(workload.batch) * sum(leaf.nbytes for leaf in jax.tree.leaves(workload.params))
     return {"cells": [*cells(result), f"{result['temp_bytes'] / dense:.1%}"]}
