@@ -11,6 +11,7 @@ import large
 import numpy as np
 import pytest
 import run
+import scattering
 import studies
 import timing
 from workloads import WORKLOADS
@@ -185,5 +186,17 @@ def test_the_accuracy_study_learns_images_that_are_easy_to_tell_apart():
     images = rng.integers(40, size=(2048, 28, 28, 1), dtype=np.uint8)
     images[labels == 1, :14] += 200
     held_out = images[:200], labels[:200]
-    splits = {"train": (images[200:], labels[200:]), "validation": held_out, "test": held_out}
-    assert accuracy.train(splits, rate=0.1, epochs=2, views=1)["test"] > 0.95
+    found = accuracy.train((images[200:], labels[200:]), held_out, rate=0.1, epochs=2, views=1)
+    assert found["accuracy"] > 0.95
+
+
+def test_a_learning_rate_is_tuned_until_the_best_is_not_at_an_edge():
+    assert sorted(accuracy.tuned(lambda rate: -abs(rate - 8), 1)) == [0.5, 1, 2, 4, 8, 16]
+
+
+def test_an_images_scattering_features_depend_on_it_alone_and_little_on_a_shift():
+    images = np.zeros((3, 28, 28, 1), np.uint8)
+    images[0, 8:20:3, 8:20], images[1, 9:21:3, 8:20], images[2, 8:20, 8:20:3] = 255, 255, 255
+    first, shifted, turned = scattering.features(images)
+    np.testing.assert_allclose(scattering.features(images[:1])[0], first, atol=1e-4)
+    assert np.linalg.norm(shifted - first) < np.linalg.norm(turned - first) / 2

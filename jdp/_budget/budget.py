@@ -14,6 +14,7 @@ from jdp._budget import queries, runs, search
 from jdp._budget.journal import Journal
 from jdp._budget.queries import Bins, Limit, Limits, Query
 from jdp._budget.search import Candidate, Outcome, Trial
+from jdp._budget.statistics import fresh_draws
 from jdp._budget.terms import Request, Terms
 from jdp._privacy import composition
 from jdp._privacy.accounting.events import as_dp_event
@@ -393,7 +394,8 @@ class Budget:
                     f"{max(1 - _spent(entries), 0):.6g} is left. Ask for less. To repeat a release "
                     "after a restart at no cost, give it the same name=... both times."
                 )
-            answer = query.answer(noise * math.sqrt(_MOST / share), np.random.default_rng())
+            normal = fresh_draws(secure=self._terms.settings.secure)
+            answer = query.answer(noise * math.sqrt(_MOST / share), normal)
             entries["statistics"].append(entry | {"answer": None if name is None else answer})
             return answer
 

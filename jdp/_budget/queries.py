@@ -12,7 +12,7 @@ import numpy as np
 from jdp import _checks
 from jdp._budget import statistics, tables
 from jdp._budget.tables import Part, Table
-from jdp._privacy.mechanisms.mechanism import Settings
+from jdp._privacy.mechanisms.settings import Settings
 from jdp._types import ArrayLike, PyTree
 
 Limit: TypeAlias = ArrayLike | Sequence[float]
@@ -44,9 +44,9 @@ class Query:
     def _each(self) -> list[Statistic]:
         return [statistic for part in self.columns for statistic in part]
 
-    def answer(self, noise_multiplier: float, rng: np.random.Generator) -> list[list[PyTree]]:
+    def answer(self, noise_multiplier: float, normal: statistics.Draws) -> list[list[PyTree]]:
         """Each part's results. Together they are one Gaussian release with this multiplier."""
-        noisy = statistics.gaussian(noise_multiplier * math.sqrt(len(self._each())), rng)
+        noisy = statistics.gaussian(noise_multiplier * math.sqrt(len(self._each())), normal)
 
         def of_part(part: Part, each: list[Statistic]) -> list[PyTree]:
             pairs = zip(each, part.values.reshape(len(part.values), -1).T, strict=True)

@@ -6,11 +6,13 @@ added or removed, and its result depends on the values only through what `noisy`
 """
 
 import math
+import random
 from collections.abc import Callable
 
 import numpy as np
 
 from jdp._privacy.accounting import tails
+from jdp._types import Shape
 
 Noisy = Callable[[np.ndarray], np.ndarray]
 
@@ -18,12 +20,24 @@ ROUNDS = 16
 """The halvings of its bounds by which a quantile is found."""
 
 
-def gaussian(std: float, rng: np.random.Generator) -> Noisy:
+Draws = Callable[[Shape], np.ndarray]
+"""Standard normal values."""
+
+
+def fresh_draws(*, secure: bool) -> Draws:
+    """From a generator that the operating system seeds or, if `secure`, from its own."""
+    if not secure:
+        return np.random.default_rng().standard_normal
+    system = random.SystemRandom()
+    return lambda shape: np.reshape([system.normalvariate() for _ in np.ndindex(shape)], shape)
+
+
+def gaussian(std: float, normal: Draws) -> Noisy:
     """Adds noise, and rounds to a public grid so that the last bits tell nothing of the sum."""
     draws, grid = tails.draws(std), 2.0 ** (math.floor(math.log2(std)) - 16)
 
     def noisy(exact: np.ndarray) -> np.ndarray:
-        noise = rng.standard_normal((draws, *np.shape(exact))).sum(0) / math.sqrt(draws)
+        noise = normal((draws, *np.shape(exact))).sum(0) / math.sqrt(draws)
         return np.round((exact + std * noise) / grid) * grid
 
     return noisy

@@ -9,7 +9,7 @@ import numpy as np
 
 from jdp._data import frames, leaves, sources
 from jdp._data.users import Users, plain_form
-from jdp._privacy.mechanisms.mechanism import Settings
+from jdp._privacy.mechanisms.settings import Settings
 from jdp._types import PyTree
 
 Convert = Callable[[object, str, Hashable], np.ndarray]

@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 import inspect
-import math
 import warnings
 from typing import NamedTuple
 
 from jdp import _checks
 from jdp._privacy import composition
-from jdp._privacy.accounting import accountant
+from jdp._privacy.accounting import accountant, tradeoff
 from jdp._privacy.accounting.events import Event
-from jdp._privacy.mechanisms.mechanism import Settings, pick
+from jdp._privacy.mechanisms.mechanism import pick
+from jdp._privacy.mechanisms.settings import Settings
 from jdp._privacy.plan import Plan
 from jdp._privacy.report import NOT_COVERED, Report
 from jdp._slips import PrivacyWarning
@@ -62,11 +62,23 @@ class Request(NamedTuple):
         if kind and runs == 1:
             raise ValueError("With search, runs is the mean number of runs: give at least 2.")
         target = _checks.number("epsilon", epsilon), _checks.probability("delta", delta)
-        return cls(*target, runs, statistics, kind, options)
+        if kind and options.get("max_batch_size") is not None:
+            raise ValueError(
+                "A search is bounded in Rényi DP, which has no analysis of truncated batches. "
+                "Leave out max_batch_size, or search."
+            )
+        if kind and options.get("noise") == "auto":  # In a search, bins would not amplify.
+            options = options | {"noise": "independent", "bands": "auto"}
+        request = cls(*target, runs, statistics, kind, options)
+        if callable(options.get("noise_schedule")):  # A budget is pickled by its arguments.
+            options = options | {"noise_schedule": request._plain().noise_schedule}
+        return request._replace(options=options)
 
     @property
     def _automatic(self) -> list[str]:
-        return [k for k, v in self.options.items() if isinstance(v, str) and v == "auto"]
+        """The options that leave something to be chosen for a run's ε."""
+        open_ended = ("auto", "blt") if self.options.get("strategy") is None else ("auto",)
+        return [k for k, v in self.options.items() if isinstance(v, str) and v in open_ended]
 
     def _settings(self, **changes: object) -> Settings:
         with warnings.catch_warnings(action="ignore", category=PrivacyWarning):
@@ -79,7 +91,7 @@ class Request(NamedTuple):
 
     def describe(self) -> Json:
         """What a stored budget is compared by. Epochs count as the steps that they come to."""
-        plan = self._plain().options | dict.fromkeys(self._automatic, "auto")
+        plan = self._plain().summary | {name: self.options[name] for name in self._automatic}
         del plan["noise_multiplier"]
         return {name: getattr(self, name) for name in self._fields[:-1]} | plan
 
@@ -127,7 +139,7 @@ class Terms(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: Json) -> "Terms":
-        return cls(**stored)._replace(settings=Settings(**stored["settings"]))
+        return cls(**stored)._replace(settings=Settings.from_json(stored["settings"]))
 
     def events(self) -> list[Event]:
         run = pick(self.settings).events(self.settings.steps)
@@ -155,5 +167,5 @@ class Terms(NamedTuple):
         )
         events = list(composition.events([report]))
         epsilon, method = accountant.bound(events, self.delta)
-        advantage = accountant.advantage(events) if math.isfinite(epsilon) else 1.0
-        return dataclasses.replace(report, epsilon=epsilon, accountant=method, advantage=advantage)
+        risk = tradeoff.of(events)._asdict()
+        return dataclasses.replace(report, epsilon=epsilon, accountant=method, **risk)

@@ -72,7 +72,7 @@ class Driver:
         self.callbacks.on_train_batch_begin(number)
         if self.is_watched:
             self.lender.take_back()
-        totals.update(self.loop.advance(self.loop.read()).metrics)  # type: ignore[arg-type]
+        totals.update(self.loop.advance(self.loop.read()).metrics)
         logs = {name: total / seen for name, total in totals.items()}
         if self.is_watched:
             self.loop.note_seen()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jdp._privacy import composition, metrics, notes
-from jdp._privacy.accounting import accountant
+from jdp._privacy.accounting import accountant, tradeoff
 from jdp._privacy.adam import CorrectedAdamState
 from jdp._privacy.clipping.rule import KINDS, Rule
 from jdp._privacy.ledger import Ledger, Uncounted
@@ -25,6 +25,11 @@ UNCOUNTED = (
     "and put whatever resets the optimizer, such as optax.lookahead, after privatize. Batches that "
     "were only read far ahead cost nothing."
 )
+FIXED_SECRET = (
+    "The plan has secure=True, but secret= takes the place of the operating system's key, so the "
+    "noise is only as hard to guess as that secret. Leave it out, except in an experiment."
+)
+_SECURE = "noise and sampling from ChaCha20, with the sums rounded to a public grid"
 _LOST = (
     "A callback or the bar read parameters or metrics from up to {steps} steps that were then lost "
     "in a crash and taken again with new noise. ε does not cover what it saw of them: discard what "
@@ -108,9 +113,9 @@ class Account:
             adjacency=f"{self.mechanism.sampler.adjacency} one {settings.unit}",
             sampler=str(self.mechanism.sampler),
             accountant=accountant.bound(events, self.delta).accountant,
-            advantage=accountant.advantage(events),
+            **tradeoff.of(events)._asdict(),
             fixed_secret=None,
-            mechanisms=(*extras, *users, *self.mechanism.description),
+            mechanisms=(*extras, *users, *self.mechanism.description, *[_SECURE] * settings.secure),
             warnings=self.warnings,
             stopped=stopped and steps < settings.steps,
         )
@@ -139,6 +144,7 @@ class Account:
             forks=given.forks + run.lost.forks,
         )
         slips = [notes.SIDE_INPUT] if int(found.rule) & Note.SIDE_INPUT else []
+        slips += [FIXED_SECRET] * bool(report.secure and found.fixed_secret)
         if report.uncounted_steps:
             whole = accountant.bound(list(composition.events([report])), self.delta).epsilon
             cost = f" With them, ε is at most {round_up(whole)}, as jdp.accounting.compose gives."

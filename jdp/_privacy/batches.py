@@ -12,7 +12,7 @@ from jdp._data.sources import Source
 from jdp._factored.batch import Batch
 from jdp._privacy import stamps
 from jdp._privacy.account import TRIAL, UNCOUNTED, Account
-from jdp._privacy.mechanisms.mechanism import Settings
+from jdp._privacy.mechanisms.settings import Settings
 from jdp._privacy.randomness import keys
 from jdp._privacy.randomness.generator import NO_NONCE
 from jdp._privacy.state import on_host
@@ -53,9 +53,10 @@ def loader(
         )
     loading.check_source(source)
     sampler, nonce = mechanism.sampler, NO_NONCE if found.fixed_secret else keys.agreed(2)
+    sample = sampler.of_run(found.key, nonce, len(source))
 
     def load(step: int) -> Batch:
-        ids = sampler.sample(found.key, step, nonce, len(source))
+        ids = sample(step)
         rows = sampler.rows(len(ids), len(source), multiple)
         origin = stamps.mark(mechanism, found.key, step, nonce, ids, rows)
         return loading.load(source, ids, origin, sharding)

@@ -21,12 +21,12 @@ from jdp._types import Array, Examples, Function, Grads, Key, Loss, OptState, Pa
 
 
 def _bound(rule: Rule, groups: list[Group], state: OptState) -> Array:
-    if not rule.adapts:
+    if not rule.varies:
         return jnp.asarray(total_bound(groups), jnp.float32)
     if state is None:
         raise TypeError(
-            "Adaptive clipping keeps its threshold in the optimizer state: call the function as "
-            "f(params, batch, state=opt_state)."
+            "Adaptive clipping, or a schedule, keeps its threshold in the optimizer state: call "
+            "the function as f(params, batch, state=opt_state)."
         )
     return jnp.asarray(private_state.find(state).bound)
 
@@ -111,8 +111,8 @@ def clipped_grad(
 
     Returns:
         `f(params, batch, *, key=None, state=None)`, where `state` is the optimizer state, which
-        `Adaptive` needs. The result has a `Clipped` node for each leaf of `params`. It has no
-        noise yet: pass it to `privatize`, which adds noise once for the whole batch.
+        `Adaptive` and schedules need. The result has a `Clipped` node for each leaf of `params`.
+        It has no noise yet: pass it to `privatize`, which adds noise once for the whole batch.
 
     Example:
         >>> import jax.numpy as jnp, jdp

@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jdp._privacy.accounting.events import Event, Gaussian, as_dp_event
-from jdp._privacy.mechanisms.mechanism import Settings, pick
+from jdp._privacy.mechanisms.mechanism import pick
+from jdp._privacy.mechanisms.settings import Settings
 from jdp._privacy.report import Report
 
 SEARCHES = {"logarithmic": 0, "geometric": 1, "poisson": math.inf}
@@ -35,8 +36,8 @@ def events(reports: Sequence[Report]) -> Iterator[Event]:
         run = mechanism.events(report.planned_steps if is_whole else report.steps)
         yield from project(run, report.runs, report.search, report.statistics_noise)
         if report.forks:  # Stretches cost the most if all but one are a single step long.
-            yield from mechanism.events(report.uncounted_steps - report.forks + 1)
-            yield from mechanism.events(1) * (report.forks - 1)
+            yield from mechanism.stretch(report.uncounted_steps - report.forks + 1)
+            yield from mechanism.stretch(1) * (report.forks - 1)
         if report.fixed_secret is not None:
             runs = branches.setdefault(settings, collections.Counter())
             runs[report.run] += bool(report.steps) + report.forks

@@ -2,26 +2,30 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, Literal
 
+import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
 from jdp import _checks, _slips
 from jdp._data import loading, sources
 from jdp._privacy import batches, metrics, notes, transform
-from jdp._privacy.account import Account
+from jdp._privacy.account import FIXED_SECRET, Account
 from jdp._privacy.accounting import accountant
 from jdp._privacy.accounting.events import as_dp_event
 from jdp._privacy.clipping import Clip, as_rule
 from jdp._privacy.clipping.rule import groups_of, total_bound
-from jdp._privacy.mechanisms.banded import best_bands
-from jdp._privacy.mechanisms.mechanism import Settings, calibrated, pick
+from jdp._privacy.mechanisms import buffers, choice
+from jdp._privacy.mechanisms.mechanism import pick
+from jdp._privacy.mechanisms.settings import Settings
 from jdp._privacy.metrics import INFLATION, Bounds, History, Metrics
 from jdp._privacy.report import Report
 from jdp._privacy.state import Note
-from jdp._types import AxisNames, OptState, Params, Secret
+from jdp._types import Array, ArrayLike, AxisNames, OptState, Params, Secret
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent
@@ -64,12 +68,13 @@ class Plan(_Accounted):
 
     Args:
         dataset_size: The number of examples, or of users. It is treated as public.
-        batch_size: The expected number in a Poisson batch.
+        batch_size: The expected number in a batch.
         delta: δ. Choose it well below `1 / dataset_size`.
         epochs: The expected number of passes, rounded up to whole steps. Give this or `steps`.
         steps: The number of updates.
         epsilon: The ε to calibrate the noise to. Give this or `noise_multiplier`.
-        noise_multiplier: σ. Zero is for debugging, and gives ε = ∞.
+        noise_multiplier: σ. Zero is for debugging, and gives ε = ∞. It may be an optax schedule,
+            which `epsilon` then scales if that is given too.
         bands: Above one, noise is correlated between steps by a banded Toeplitz strategy, and
             the state holds `bands - 1` float32 copies of the parameters. "auto" picks the count
             with the least expected error.
@@ -77,7 +82,17 @@ class Plan(_Accounted):
         unit: "example", or "user" for data grouped by `jdp.by_user`.
         exact_size: False if `dataset_size` is a rounded or noisy figure, so that the true number
             stays unpublished. Each record is sampled at the rate `batch_size / dataset_size`.
-        noise: The family of mechanism. "independent" is DP-SGD or, with `bands`, its banded form.
+        noise: "independent" is DP-SGD or, with `bands`, its banded form. "blt" correlates the noise
+            in two copies of the parameters, on batches that visit each record once an epoch, and σ
+            is then over the whole run's sensitivity. "auto" picks the least expected error of all.
+        max_copies: The most float32 copies of the parameters that the noise may keep.
+        max_batch_size: Cuts a larger Poisson batch down to this at random, so that all have one
+            shape. ε pays for it. The rows are rounded up as `batches` says.
+        secure: Draws the noise and the samples from ChaCha20, with a 256-bit key.
+        strategy: For "blt", the decays and then the weights of its buffers. By default they are
+            optimised. Give a report's, to make its plan again under other library versions.
+        noise_schedule: A schedule, or a number for each step, that multiplies σ. A schedule that
+            is given as `noise_multiplier` is kept here.
 
     Attributes:
         epsilon: The ε of the whole plan: at most the target and, below the thousands, within 1%.
@@ -95,7 +110,10 @@ class Plan(_Accounted):
 
     References:
         Abadi et al., Deep Learning with Differential Privacy, arXiv:1607.00133.
-        Choquette-Choo et al., on banded noise, arXiv:2306.08153.
+        Choquette-Choo et al., on banded noise, arXiv:2306.08153, and on balls-in-bins batches,
+        arXiv:2410.06266.
+        McMahan et al., on BLT noise, arXiv:2408.08868.
+        Ganesh, on truncated Poisson sampling, arXiv:2508.15089.
     """
 
     dataset_size: int
@@ -108,6 +126,10 @@ class Plan(_Accounted):
     unit: str
     exact_size: bool = True
     noise: str = "independent"
+    max_batch_size: int | None = None
+    secure: bool = False
+    strategy: tuple[float, ...] | None = None
+    noise_schedule: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
 
     def __init__(
         self,
@@ -118,12 +140,17 @@ class Plan(_Accounted):
         epochs: float | None = None,
         steps: int | None = None,
         epsilon: float | None = None,
-        noise_multiplier: float | None = None,
+        noise_multiplier: float | optax.Schedule | None = None,
         bands: int | Literal["auto"] = 1,
         max_bands: int = 32,
         unit: Literal["example", "user"] = "example",
         exact_size: bool = True,
         noise: str = "independent",
+        max_copies: int | None = None,
+        max_batch_size: int | None = None,
+        secure: bool = False,
+        strategy: Sequence[float] | None = None,
+        noise_schedule: optax.Schedule | Sequence[float] | None = None,
     ):
         size = _checks.integer("dataset_size", dataset_size)
         batch = _checks.integer("batch_size", batch_size)
@@ -133,30 +160,39 @@ class Plan(_Accounted):
             raise ValueError(f"batch_size must be at most dataset_size ({size}), not {batch}.")
         if unit not in ("example", "user"):
             raise ValueError(f"unit must be 'example' or 'user', but it is {unit!r}.")
-        if not isinstance(exact_size, bool):
-            raise TypeError(f"exact_size must be True or False, but it is {exact_size!r}.")
+        for name, flag in (("exact_size", exact_size), ("secure", secure)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, but it is {flag!r}.")
+        if not isinstance(noise, str):
+            raise TypeError(
+                f"noise must be 'independent', 'blt' or 'auto', but it is {noise!r}. A schedule "
+                "goes in noise_multiplier."
+            )
+        if callable(noise_multiplier):
+            _one_of(noise_multiplier=noise_multiplier, noise_schedule=noise_schedule)
+            noise_schedule, noise_multiplier = noise_multiplier, 1.0 if epsilon is None else None
         _one_of(epochs=epochs, steps=steps)
         _one_of(epsilon=epsilon, noise_multiplier=noise_multiplier)
         if epochs is not None:
             steps = math.ceil(Fraction(str(_checks.number("epochs", epochs))) * size / batch)
         steps = _checks.integer("steps", steps)
-        if epsilon is not None:
-            epsilon = _checks.number("epsilon", epsilon)
-            accountant.check_needs_noise(batch / size, steps, delta)
-
-        settings = Settings(size, batch, steps, unit=unit, exact_size=exact_size, noise=noise)
-        if isinstance(bands, str):
-            if bands != "auto":
-                raise ValueError(f"bands must be an integer or 'auto', but it is {bands!r}.")
-            if epsilon is None:
-                raise ValueError("bands='auto' compares errors at one ε, so it needs epsilon.")
-            bands = best_bands(settings, epsilon, delta, max_bands)
-        settings = settings._replace(bands=_checks.integer("bands", bands))
         if epsilon is None:
             sigma = _checks.number("noise_multiplier", noise_multiplier, allow_zero=True)
-            settings = settings._replace(noise_multiplier=sigma)
         else:
-            settings = calibrated(settings, epsilon, delta)
+            sigma, epsilon = 1.0, _checks.number("epsilon", epsilon)
+        if max_copies is not None:
+            max_copies = _checks.integer("max_copies", max_copies, minimum=0)
+
+        settings = Settings(size, batch, steps, sigma, 1, unit, exact_size, noise)._replace(
+            max_batch_size=_checks.optional_integer("max_batch_size", max_batch_size),
+            secure=secure,
+            strategy=None if strategy is None else buffers.checked(strategy),
+            noise_schedule=None
+            if noise_schedule is None
+            else choice.noise_levels(noise_schedule, steps),
+        )
+        choice.check_truncation(settings)
+        settings = choice.Wishes(epsilon, delta, bands, max_bands, max_copies).granted(settings)
         epsilon = accountant.bound(pick(settings).events(steps), delta).epsilon
         vars(self).update(settings.options, epsilon=epsilon, delta=delta)
         _slips.flag(*self._account.warnings)
@@ -175,7 +211,7 @@ class Plan(_Accounted):
         past the last step gives an update of zeros, after which `spent` and `report` raise.
 
         Args:
-            clip: A number or a rule, as for `jdp.privatize`.
+            clip: A number, a schedule or a rule, as for `jdp.privatize`.
             secret: Fixes the batches and the noise, for experiments.
             axis_name: Inside `shard_map`, the axis or axes that the batch is split along.
             metrics: Public `(low, high)` bounds by name, as for `fit`. The values come with the
@@ -193,7 +229,11 @@ class Plan(_Accounted):
             >>> plan.report(state).steps
             1
         """
-        release = as_rule(clip), self.noise_multiplier, self.batch_size, secret, axis_name
+        if callable(clip) and not isinstance(clip, type):
+            choice.check_clip_schedule(clip, self.steps)
+        _slips.flag(*[FIXED_SECRET] * (self.secure and secret is not None))
+        divisor = self._account.mechanism.mean_batch
+        release = as_rule(clip), self.noise_multiplier, divisor, secret, axis_name
         return transform.transformation(*release, self._account, Metrics.parse(metrics))
 
     def batches(
@@ -286,7 +326,8 @@ class Plan(_Accounted):
             metrics: The bounds that the run has. A plan with correlated noise is refused.
 
         Returns:
-            Its standard deviation, by name. It leaves out the error of a batch as a sample.
+            Its standard deviation, by name. It leaves out the error of a batch as a sample. Under
+            a noise schedule, it is the root of the mean square over the steps.
 
         Example:
             >>> import jdp
@@ -298,7 +339,8 @@ class Plan(_Accounted):
         found = Metrics.parse(metrics)
         if found is None or self._account.mechanism.noise:
             raise ValueError("history_std needs metrics, and a plan whose noise is not correlated.")
-        std = found.deviation(self.noise_multiplier) / self.batch_size
+        level = math.sqrt(np.mean(np.square(self.noise_schedule or 1)))
+        std = level * found.deviation(self.noise_multiplier) / self.batch_size
         return {name: std * (high - low) for name, low, high in found.bounds}
 
     def dp_event(self) -> "DpEvent":
@@ -307,6 +349,7 @@ class Plan(_Accounted):
         Returns:
             A `dp_accounting.DpEvent`, for adding or removing one unit. It is of ideal Gaussian
             noise, and leaves out the little that `epsilon` charges for the noise's finite reach.
+            With "blt" it is the run without amplification, which has a larger ε.
 
         Example:
             >>> import dp_accounting, jdp
@@ -318,16 +361,16 @@ class Plan(_Accounted):
 
     def noise_std(
         self, clip: Clip, params: Params = None, *, metrics: Bounds | None = None
-    ) -> float:
+    ) -> float | optax.Schedule:
         """The noise in each entry of an update, for `corrected_adam`.
 
         Args:
-            clip: A number or a rule. `Adaptive`, and a plan with correlated noise, are refused.
+            clip: As for `privatize`. `Adaptive`, and a plan with correlated noise, are refused.
             params: The parameters, which `PerLayer` needs in order to count the layers.
             metrics: Those of the run, if it has any, since they raise the noise by 2%.
 
         Returns:
-            Its standard deviation.
+            Its standard deviation, or a schedule of it if `clip` or the noise has one.
 
         Example:
             >>> import jdp
@@ -339,11 +382,20 @@ class Plan(_Accounted):
         rule = as_rule(clip)
         if rule.adapts or self._account.mechanism.noise:
             raise ValueError(
-                "With adaptive clipping or bands > 1 the noise has no one standard deviation, so "
-                "corrected_adam's analysis does not apply. Use optax.adam."
+                "With adaptive clipping, bands > 1 or noise='blt' the noise has no one standard "
+                "deviation, so corrected_adam's analysis does not apply. Use optax.adam."
             )
-        bound = total_bound(groups_of(rule, params)) * (INFLATION if Metrics.parse(metrics) else 1)
-        return self.noise_multiplier and self.noise_multiplier * bound / self.batch_size
+        bound = total_bound(groups_of(rule, params))
+        share = self.noise_multiplier * (INFLATION if Metrics.parse(metrics) else 1)
+        if not (rule.varies or self.noise_schedule):
+            return share and share * bound / self.batch_size
+        levels = np.array(self.noise_schedule or [1], np.float32)
+
+        def schedule(step: ArrayLike) -> Array:
+            limit = rule.limit_at(step) if rule.varies else bound
+            return share * limit / self.batch_size * jnp.asarray(levels).at[step].get(mode="clip")
+
+        return schedule
 
     def report(self, state: OptState = None) -> Report:
         """The guarantee of a run. It raises and warns as `spent` does.

@@ -8,6 +8,7 @@ import json
 import math
 import textwrap
 
+from jdp._privacy import curve
 from jdp._types import Json
 
 _FORMAT = 1
@@ -39,7 +40,12 @@ class Report:
         unit, adjacency, sampler, accountant: Its terms, in words.
         steps, planned_steps: The steps taken, and those in the plan.
         dataset_size, batch_size, noise_multiplier, bands, exact_size, noise: The plan's settings.
+        max_batch_size, secure, strategy, noise_schedule: The rest of them.
         advantage: A bound on any membership test's true-positive rate minus its false-positive one.
+        tradeoff: Pairs of a false-positive rate and a bound on any test's true-positive rate at
+            it, so that `dict(report.tradeoff)[0.01]` is the bound at 1%.
+        mu, mu_delta: At every δ of at least `mu_delta`, ε is at most that of μ-Gaussian DP. Both
+            are None where no μ is proved.
         fixed_secret: Whether `secret=` was given, or None if the report is not of a run.
         mechanisms, warnings, not_covered: Tuples of text.
         run: A hash of the run's secret, which its branches share. None if it is not known.
@@ -86,6 +92,13 @@ class Report:
     runs: int = 1
     search: str | None = None
     statistics_noise: float | None = None
+    max_batch_size: int | None = None
+    secure: bool = False
+    strategy: tuple[float, ...] | None = None
+    noise_schedule: tuple[float, ...] | None = None
+    tradeoff: tuple[tuple[float, float], ...] = dataclasses.field(default=(), compare=False)
+    mu: float | None = dataclasses.field(default=None, compare=False)
+    mu_delta: float | None = dataclasses.field(default=None, compare=False)
 
     def to_json(self) -> str:
         """The report as text to store.
@@ -124,6 +137,7 @@ class Report:
         if version != _FORMAT:
             raise ValueError(f"This jdp reads reports of format {_FORMAT}, not {version!r}.")
         fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+        fields["tradeoff"] = tuple(map(tuple, fields.get("tradeoff", ())))
         return cls(**{**fields, "epsilon": float(fields["epsilon"])})
 
     def _title(self) -> str:
@@ -145,6 +159,19 @@ class Report:
         if 0 < self.steps < self.planned_steps:
             return f"{steps}. If it ended here for what it released, state the whole plan's ε."
         return steps
+
+    def _attack(self) -> list[tuple[str, str]]:
+        rows = []
+        if self.mu is not None:
+            rows.append(("Gaussian DP", f"μ = {round_up(self.mu)}, at every δ ≥ {self.mu_delta:g}"))
+        if rates := dict(self.tradeoff):
+            low, middle, high = (round_up(100 * rates[rate]) for rate in curve.MARKED)
+            text = (
+                f"true positives are at most {low}% at 0.1% false positives, {middle}% at 1%, and "
+                f"{high}% at 10%"
+            )
+            rows.append(("Best attack", text))
+        return rows
 
     def _rows(self) -> list[tuple[str, str]]:
         secret = {
@@ -169,16 +196,21 @@ class Report:
         reserve = (
             f"together at most one Gaussian release, multiplier {self.statistics_noise or 0:.6g}"
         )
+        mean = self.batch_size
+        if self.noise == "blt":  # Its bins are a whole number.
+            mean = round(self.dataset_size / math.ceil(self.dataset_size / mean))
+        scaled = ", times a schedule" * bool(self.noise_schedule)
         return [
             ("Unit", f"one {self.unit}, of {size}"),
             ("Adjacency", self.adjacency),
-            ("Sampler", f"{self.sampler}, {self.batch_size:,} {self.unit}s a step on average"),
+            ("Sampler", f"{self.sampler}, {mean:,} {self.unit}s a step on average"),
             ("Steps", self._steps()),
-            ("Noise", f"Gaussian, multiplier {self.noise_multiplier:.12g}"),
+            ("Noise", f"Gaussian, multiplier {self.noise_multiplier:.12g}{scaled}"),
             *([("Statistics", reserve)] if self.statistics_noise else []),
             *([("Mechanisms", "; ".join(self.mechanisms))] if self.mechanisms else []),
             ("Accountant", self.accountant),
             ("Risk", risk),
+            *self._attack(),
             ("Secret", secret[self.fixed_secret]),
             *([("Run", self.run)] if self.run else []),
             ("Not covered", "; ".join(self.not_covered)),
@@ -194,4 +226,5 @@ class Report:
         left = "style='text-align:left;vertical-align:top'"
         row = f"<tr><th {left}>{{}}</th><td {left}>{{}}</td></tr>"
         rows = "".join(row.format(name, html.escape(text)) for name, text in self._rows())
-        return f"<p><strong>{html.escape(self._title())}</strong></p><table>{rows}</table>"
+        picture = curve.image(self.tradeoff) if self.tradeoff else ""
+        return f"<p><strong>{html.escape(self._title())}</strong></p><table>{rows}</table>{picture}"

@@ -42,7 +42,7 @@ class PrivatizeState(NamedTuple):
     """It holds the secret. Whoever has it can remove the noise, so never publish it."""
 
     key: Words
-    """uint32 [4]."""
+    """uint32 [4], or [8] under a secure plan."""
     steps: Array
     """The number of updates released."""
     refused: Array
@@ -108,7 +108,7 @@ def on_host(state: OptState) -> PrivatizeState:
         return _processes.local_value(array).copy()
 
     found = jax.tree.map(fetch, find(state)._replace(history=None))
-    if found.key.shape != (4,) or found.key.dtype != np.uint32:
+    if found.key.shape not in ((4,), (8,)) or found.key.dtype != np.uint32:
         raise ValueError(
             f"state must be that of one run, as tx.init made it, but its key is {found.key.dtype}"
             f"{list(found.key.shape)}. Was it stacked, replicated for pmap, or cast?"

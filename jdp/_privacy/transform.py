@@ -22,11 +22,12 @@ from jdp._privacy.clipping.clipped_sum import Clipper, Tally
 from jdp._privacy.clipping.rule import LARGEST, SMALLEST, Rule, groups, groups_of, total_bound
 from jdp._privacy.metrics import INFLATION, Meter, Metrics
 from jdp._privacy.randomness import keys, normal
-from jdp._privacy.randomness.generator import NO_NONCE, Stream
+from jdp._privacy.randomness.generator import NO_NONCE, Generator, Stream
 from jdp._privacy.randomness.threefry import Threefry
 from jdp._privacy.state import RULE_BITS, Note, PrivatizeState, fingerprint_words
 from jdp._types import (
     Array,
+    ArrayLike,
     AxisNames,
     Grads,
     Params,
@@ -51,6 +52,15 @@ class _Release:
     metrics: Metrics | None
     key: np.ndarray | None = dataclasses.field(repr=False)
 
+    @property
+    def _generator(self) -> Generator:
+        return self.account.mechanism.generator if self.account else Threefry()
+
+    def _add(self, exact: Array, deviation: ArrayLike, draw: Array) -> Array:
+        is_secure = self.account and self.account.mechanism.settings.secure
+        noisy = exact + deviation * draw
+        return normal.coarse(noisy, deviation) if is_secure else noisy
+
     def shares(self) -> tuple[float, float]:
         """The gradient's noise multiplier, and the deviation of the noise on the votes."""
         sigma, room = self.noise_multiplier, INFLATION if self.metrics else 1
@@ -72,7 +82,7 @@ class _Release:
             leaves, strategy = jax.tree.leaves(params), jnp.asarray(noise.strategy(), jnp.float32)
             dtype = working_dtype(*(jax.typeof(leaf).dtype for leaf in leaves))
             history = tuple(_empty_history(leaf, noise.copies, dtype) for leaf in leaves)
-        key = keys.fresh_key(params) if self.key is None else self.key
+        key = keys.fresh_key(params, self._generator.key_words) if self.key is None else self.key
         if self.account and isinstance(key, np.ndarray):
             self.account.ledger.begin(key)
         state = PrivatizeState(
@@ -122,13 +132,13 @@ class _Release:
     ) -> tuple[list[Array], Array, Array | float]:
         """Each leaf's clipped sum, the counts of a `Tally`, and the bound that they keep to."""
         found = groups(self.rule, structure, list(map(shape_of, nodes)))
-        bound = state.bound if self.rule.adapts else total_bound(found)
+        bound = state.bound if self.rule.varies else total_bound(found)
         if rows := [node for node in nodes if isinstance(node, PerExample)]:
             clip = Clipper(self.rule, found, working_dtype(*(n._slot.dtype for n in rows)), bound)
             totals, counts = clip(dict(enumerate(n._gradient for n in rows)), shared_mask(rows))
             return [totals[place] for place in range(len(rows))], counts, bound
         summed = [node for node in nodes if isinstance(node, Clipped)]
-        if self.rule.adapts:
+        if self.rule.varies:
             return [node._total for node in summed], summed[0]._counts, summed[0]._bound
         # Whatever scales or adds the float leaves of these sums changes their bound too. They would
         # no longer keep to the one that the noise is for.
@@ -145,11 +155,15 @@ class _Release:
     ) -> tuple[list[Array], tuple[Array, ...]]:
         """Noise for a multiplier and a bound of one, and the next history if it keeps one."""
         plan = self.account.mechanism if self.account else None
-        generator = plan.generator if plan else Threefry()
+        generator, levels = self._generator, plan.settings.noise_schedule if plan else None
         key = generator.derive(state.key, Stream.NOISE, state.steps, nonce)
         if self.key is None:
             key = generator.apart(key, jax.lax.stop_gradient(like))
-        white = normal.standard_normal(generator, key, like, self.noise_multiplier, layouts)
+        least = self.noise_multiplier * min(levels or [1])
+        white = normal.standard_normal(generator, key, like, least, layouts)
+        if levels:
+            level = jnp.asarray(np.array(levels, np.float32)).at[state.steps].get(mode="clip")
+            white = [level.astype(z.dtype) * z for z in white]
         if not (plan and plan.noise) or state.strategy is None:
             return white, past
         step = functools.partial(plan.noise.shape, strategy=state.strategy, step=state.steps)
@@ -183,13 +197,17 @@ class _Release:
             like = [*sums, *[votes] * self.rule.adapts, *sides]
             draws, past = self._noise(like, [*layouts, None, None], state, nonce, past)
             if self.metrics:
-                sides = [sides[0] + self.metrics.deviation(self.noise_multiplier) * draws.pop()]
-            votes = votes + vote_noise * draws.pop() if self.rule.adapts else votes
+                sides = [
+                    self._add(sides[0], self.metrics.deviation(self.noise_multiplier), draws.pop())
+                ]
+            votes = self._add(votes, vote_noise, draws.pop()) if self.rule.adapts else votes
             std = jnp.asarray(multiplier * bound, sums[0].dtype)
-            sums = [total + std * z for total, z in zip(sums, draws, strict=True)]
+            sums = [self._add(total, std, z) for total, z in zip(sums, draws, strict=True)]
         if self.rule.adapts:
             moved = self.rule.next_limit(jnp.asarray(bound), votes / self.batch_size + 0.5)
             bound = jnp.clip(moved, SMALLEST, LARGEST)
+        elif self.rule.varies:
+            bound = self.rule.limit_at(state.steps + 1)
 
         after = state._replace(
             steps=state.steps + 1,
@@ -240,12 +258,14 @@ def transformation(
             f"clip must be finite, but it is {rule!r}. An infinite clip goes only with "
             "noise_multiplier=0, to compare with ordinary training."
         )
-    if rule.adapts and account and account.mechanism.noise:
+    if rule.varies and account and account.mechanism.noise:
         raise ValueError(
-            "Adaptive clipping cannot be combined with bands > 1: the analysis of correlated "
-            "noise needs one bound for all steps. Use a fixed clip or jdp.Automatic()."
+            f"{'Adaptive clipping' if rule.adapts else 'A schedule for clip'} cannot be combined "
+            "with bands > 1 or noise='blt': the analysis of correlated noise needs one bound for "
+            "all steps. Use a fixed clip or jdp.Automatic(), or noise='independent'."
         )
-    key = None if secret is None else keys.key_from(secret)
+    generator = account.mechanism.generator if account else Threefry()
+    key = None if secret is None else keys.key_from(secret, generator.key_words)
     release = _Release(rule, noise_multiplier, batch_size, axis_name, account, metrics, key)
     release.shares()  # Raises now, and not at the first step.
     # Plain functions compare by identity, as a static field of a Flax TrainState needs.
@@ -268,8 +288,8 @@ def privatize(
     keeps the account; this one is for a loader of your own.
 
     Args:
-        clip: The L2 norm that each example's gradient is clipped to, or a rule: `PerLayer`,
-            `Automatic` or `Adaptive`. It may be infinite if there is no noise.
+        clip: The L2 norm that each example's gradient is clipped to, an optax schedule of it, or a
+            rule: `PerLayer`, `Automatic` or `Adaptive`. It may be infinite if there is no noise.
         noise_multiplier: The noise's standard deviation over the rule's total bound. Zero gives
             no privacy, and is for debugging.
         expected_batch_size: The divisor. It must not be the size of the batch at hand.
@@ -299,6 +319,11 @@ def privatize(
     References:
         Abadi et al., Deep Learning with Differential Privacy, arXiv:1607.00133.
     """
+    if callable(noise_multiplier):
+        raise TypeError(
+            "A noise schedule must be fixed in advance for a known number of steps. Give it to "
+            "jdp.Plan as noise_multiplier, and use plan.privatize."
+        )
     return transformation(
         as_rule(clip),
         _checks.number("noise_multiplier", noise_multiplier, allow_zero=True),

@@ -76,8 +76,8 @@ def check_history(nodes: Sequence[Node], history: Sequence[Array] | None) -> Non
         added, removed = Counter(now) - Counter(before), Counter(before) - Counter(now)
         raise ValueError(
             f"The parameters have changed since init, from {len(before)} leaves to {len(now)} "
-            f"(shapes added: {[*added]}; removed: {[*removed]}). With bands the state holds each  "
-            "one's past noise, so none can be added, removed or reshaped in mid-run. Include them "
+            f"(shapes added: {[*added]}; removed: {[*removed]}). The state holds each one's past "
+            "correlated noise, so none can be added, removed or reshaped in mid-run. Include them "
             "all from the start, or train on under a new plan and use jdp.accounting.compose."
         )
 

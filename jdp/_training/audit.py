@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from jdp._privacy.randomness import keys
 from jdp._privacy.randomness.generator import Stream
 from jdp._privacy.report import round_up
 from jdp._privacy.state import PrivatizeState, on_host, parts
+from jdp._slips import PrivacyWarning
 from jdp._training import power
 from jdp._types import Array, ArrayLike, OptState, Params, Secret
 
@@ -116,17 +118,34 @@ def _leaves(rule: Rule, count: int) -> tuple[Params, list[float]]:
     return params, [norms[place] for place in sorted(norms)]
 
 
-def _evidence(plan: Plan, update: np.ndarray) -> np.ndarray:
-    """One step's evidence for each canary, if updates go along gradients, and if against them."""
-    if not np.isfinite(update).all():
-        raise ValueError("The transformation gave an update that is not finite.")
-    # The update's own spread stands in for that of the noise, which need not be what is claimed.
-    z = np.stack([update, -update]) / (np.sqrt(np.mean(update**2)) or 1)
-    rate = plan.batch_size / plan.dataset_size
-    if plan._account.mechanism.noise or rate == 1 or plan.noise_multiplier == 0:
-        return z  # Correlated noise is made to cancel in the plain sum.
-    shift = min(1 / plan.noise_multiplier, 4)
-    return np.logaddexp(math.log1p(-rate), math.log(rate) + shift * z - shift**2 / 2)
+class _Evidence:
+    """What the updates tell of each canary, if they go along gradients, and if against them."""
+
+    def __init__(self, plan: Plan, canaries: int):
+        self._plan, self._last, self._echo, self._steps = plan, np.zeros(canaries), 0.0, 0
+        self._sums, self._odds = np.zeros((2, 2, canaries))
+
+    def add(self, update: np.ndarray) -> None:
+        if not np.isfinite(update).all():
+            raise ValueError("The transformation gave an update that is not finite.")
+        # The update's own spread stands in for that of the noise, which need not be as claimed.
+        plan, z = self._plan, np.stack([update, -update]) / (np.sqrt(np.mean(update**2)) or 1)
+        self._sums += z
+        self._echo, self._last = self._echo + np.mean(self._last * z[0]), z[0]
+        level = plan.noise_schedule[self._steps] if plan.noise_schedule else 1
+        rate, self._steps = plan.batch_size / plan.dataset_size, self._steps + 1
+        if rate == 1 or plan.noise_multiplier == 0:
+            self._odds += z
+            return
+        # Where correlated noise is claimed and the noise is white, look for plain spikes.
+        shift = 2 if plan._account.mechanism.noise else min(1 / plan.noise_multiplier / level, 4)
+        self._odds += np.logaddexp(math.log1p(-rate), math.log(rate) + shift * z - shift**2 / 2)
+
+    def scores(self) -> np.ndarray:
+        """Correlated noise is made to cancel in the plain sum."""
+        is_correlated = self._plan._account.mechanism.noise and self._echo < -0.1 * self._steps
+        scores: np.ndarray = max(self._sums if is_correlated else self._odds, key=np.sum)
+        return scores
 
 
 def audit(
@@ -195,7 +214,8 @@ def audit(
         return strength * sum(weight * leaf[..., number].sum() for weight, leaf in pairs)
 
     grad = per_example_grad(average_views(loss, views))
-    own = plan.privatize(clip, secret=secret)
+    with warnings.catch_warnings(action="ignore", category=PrivacyWarning):  # No data is at stake.
+        own = plan.privatize(clip, secret=secret)
     tx = own if transformation is None else transformation
 
     @jax.jit
@@ -205,12 +225,13 @@ def audit(
     state = tx.init(params)
     is_planned = any(np.any(part.plan) for part in parts(state, PrivatizeState))
     sampler = state if is_planned else own.init(params)
-    key = on_host(sampler).key if secret is None else keys.key_from(secret)
-    key = np.asarray(account.mechanism.generator.derive(key, Stream.CANARIES))
+    generator = account.mechanism.generator
+    key = on_host(sampler).key if secret is None else keys.key_from(secret, generator.key_words)
+    key = np.asarray(generator.derive(key, Stream.CANARIES))
     coins = np.random.default_rng(key).random(count) < 0.5
     present = np.append(coins, False)
 
-    scores, seen = np.zeros((2, count)), np.zeros(count + 1, bool)
+    evidence, seen = _Evidence(plan, count), np.zeros(count + 1, bool)
     multiple = loading.row_multiple(None, None)
     load = batches.loader(account, _data(plan, count), sampler, None, multiple)
     for batch in map(load, range(plan.steps)):
@@ -221,11 +242,11 @@ def audit(
         seen[numbers[mask]] = True
         updates, state = step(state, batch.replace(mask=mask))
         rows = [np.asarray(x, float).reshape(-1, count).sum(0) for x in jax.tree.leaves(updates)]
-        scores += _evidence(plan, np.dot(weights, rows))
+        evidence.add(np.dot(weights, rows))
     if is_planned:
         account.read(state)  # Raises if batches were refused, which would pass for privacy.
 
-    named = np.argsort(-max(scores, key=np.sum), kind="stable")[:guesses]
+    named = np.argsort(-evidence.scores(), kind="stable")[:guesses]
     correct = int(coins[named].sum())
     return Audit(
         epsilon=power.lower_bound(count, guesses, correct, plan.delta, level),

@@ -88,8 +88,8 @@ def fit(
             `__getitem__`. Every process passes all of it, and reads only its own rows.
         optimizer: The optax transformation to apply to the private gradient.
         plan: The budget, with its batch size and number of steps.
-        clip: The L2 norm that each example's gradient is clipped to, or a rule: `PerLayer`,
-            `Automatic` or `Adaptive`.
+        clip: The L2 norm that each example's gradient is clipped to, an optax schedule of it, or a
+            rule: `PerLayer`, `Automatic` or `Adaptive`.
         metrics: Public `(low, high)` bounds for "loss", and for any scalars in a dict that the loss
             returns beside it, as in `return loss, {"accuracy": ...}`. Each step then releases their
             noisy means, and the shares of examples "clipped" and "dropped". A value beyond its

@@ -90,7 +90,7 @@ def describe(
     data, settings = sources.fingerprint(source), account.mechanism.settings
     is_told = isinstance(optimizer, dict)
     return {
-        "plan": {**settings.options, "delta": account.delta},
+        "plan": {**settings.summary, "delta": account.delta},
         "clip": rule.settings(),
         "metrics": {name: pair for name, *pair in metrics.bounds} if metrics else {},
         "parameters": _types(params),

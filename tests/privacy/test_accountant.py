@@ -8,9 +8,14 @@ import numpy as np
 import pytest
 from scipy import integrate, optimize, special
 
-from jdp._privacy.accounting import accountant, pld, tails
-from jdp._privacy.accounting.accountant import advantage, bound
+from jdp._privacy.accounting import accountant, pld, tails, tradeoff
+from jdp._privacy.accounting.accountant import bound
 from jdp._privacy.accounting.events import Gaussian
+
+
+def advantage(events):
+    return tradeoff.of(events).advantage
+
 
 ROWS = json.loads((pathlib.Path(__file__).parents[1] / "data" / "epsilons.json").read_text())
 

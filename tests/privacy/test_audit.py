@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jdp
+from jdp._privacy.randomness import normal
 from jdp._training.power import lower_bound
 
 SETTINGS = {"canaries": 2000, "guesses": 200, "secret": 0}
@@ -53,6 +54,15 @@ MECHANISMS = [
     slow("users", {"unit": "user"}, 1.0, 1),
     slow("views", {}, 1.0, 3),
     slow("bands", {"bands": 4}, 1.0, 1),
+    slow("blt", {"noise": "blt"}, 1.0, 1),
+    slow("truncated", {"max_batch_size": 240}, 1.0, 1),
+    slow("secure", {"secure": True}, 1.0, 1),
+    slow(
+        "schedules",
+        {"noise_schedule": optax.linear_schedule(1, 0.5, 24)},
+        optax.linear_schedule(2, 1, 24),
+        1,
+    ),
 ]
 
 
@@ -72,6 +82,14 @@ def test_a_tenth_of_the_noise_is_caught(changes, clip, views):
     result = jdp.audit(claim, clip, views=views, transformation=broken, **SETTINGS)
     assert result.epsilon > 1.3 * result.claimed
     assert not result.passed and "FAILED" in str(result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [{"bands": 4}, {"noise": "blt"}])
+def test_a_tenth_of_correlated_noise_is_caught(changes, monkeypatch):
+    whole = normal.standard_normal
+    monkeypatch.setattr(normal, "standard_normal", lambda *args: [z / 10 for z in whole(*args)])
+    assert jdp.audit(plan(**changes), **SETTINGS).epsilon > 2
 
 
 def test_no_clipping_is_caught_in_either_direction():

@@ -1,9 +1,12 @@
+import base64
 import dataclasses
 import json
 import math
 import types
 from xml.etree import ElementTree
 
+import dp_accounting
+import numpy as np
 import optax
 import pytest
 from hypothesis import given
@@ -79,6 +82,53 @@ def test_the_advantage_against_the_closed_form():
     exact = 2 * stats.norm.cdf(0.5) - 1
     assert toy.plan(batch_size=64, noise_multiplier=2).report().advantage == pytest.approx(exact)
     assert exact / 8 <= toy.plan(steps=1).report().advantage <= 1.01 * exact / 8
+
+
+def test_mu_and_the_best_attack_against_the_closed_form():
+    report = toy.plan(batch_size=64, noise_multiplier=2).report()
+    false, true = np.transpose(report.tradeoff)
+    exact = stats.norm.cdf(stats.norm.ppf(false) + 1)
+    assert 1 <= report.mu < 1.001 and (exact <= true + 1e-12).all() and (true < 1.001 * exact).all()
+    low, middle, high = map(round_up, 100 * stats.norm.cdf(stats.norm.ppf([1e-3, 1e-2, 0.1]) + 1))
+    assert f"{low}% at 0.1% false positives, {middle}% at 1%, and {high}% at 10%" in words(report)
+
+
+def test_the_best_attack_on_one_sampled_step_against_both_likelihood_ratio_tests():
+    false, true = np.transpose(toy.plan(steps=1).report().tradeoff[:-1])
+    removed = 7 / 8 * false + stats.norm.cdf(stats.norm.ppf(false) + 1) / 8
+    cuts = np.linspace(-9, 9, 20_000)
+    added = np.interp(
+        false, stats.norm.cdf([cuts, cuts - 1]).T @ [7 / 8, 1 / 8], stats.norm.cdf(cuts)
+    )
+    exact = np.maximum(removed, added)
+    assert (exact <= true + 1e-9).all() and (true < 1.02 * exact).all()
+
+
+@pytest.mark.parametrize(("batch", "steps", "sigma"), [(8, 4, 1.0), (8, 1000, 5.0), (1, 100, 0.7)])
+def test_mu_bounds_epsilon_at_every_delta_down_to_its_floor_and_is_tight(batch, steps, sigma):
+    plan = toy.plan(batch_size=batch, steps=steps, noise_multiplier=sigma)
+    report = plan.report()
+    ratios = [
+        jdp.accounting.compose([plan], delta=d)
+        / dp_accounting.get_epsilon_gaussian(1 / report.mu, d)
+        for d in (1e-2, 1e-5, 1e-9, report.mu_delta)
+    ]
+    assert 0.98 < max(ratios) <= 1
+
+
+def test_no_mu_is_given_where_none_is_proved():
+    shape = {"dataset_size": 64, "batch_size": 8, "steps": 4, "epsilon": 3, "delta": 1e-5}
+    search = jdp.Budget(**shape, runs=3, search="geometric").report()
+    for report in (search, toy.plan(noise_multiplier=0).report()):
+        assert report.mu is None and "μ" not in words(report) and "Best attack" in words(report)
+
+
+def test_a_notebook_draws_the_curve():
+    image = ElementTree.fromstring(f"<div>{PLAN.report()._repr_html_()}</div>").find("img")
+    drawing = ElementTree.fromstring(base64.b64decode(image.get("src").partition(",")[2]))
+    heights = [float(mark.get("cy")) for mark in drawing.findall("{*}circle")]
+    rates = [dict(PLAN.report().tradeoff)[rate] for rate in (0.001, 0.01, 0.1)]
+    np.testing.assert_allclose(np.diff(heights), -60 * np.diff(np.log10(rates)), atol=0.2)
 
 
 def test_every_mechanism_is_named():

@@ -12,7 +12,7 @@ from privacy import toy, toy_mechanism  # noqa: F401
 from privacy.toy_rule import Dropping
 
 import jdp
-from jdp._privacy.accounting import accountant
+from jdp._privacy.accounting import accountant, tradeoff
 from jdp._privacy.accounting.events import Gaussian
 from jdp._privacy.clipping.rule import Group, Rule
 
@@ -71,5 +71,5 @@ def test_any_event_of_dp_accounting_composes_with_jdps_own():
     sampled = dp_accounting.PoissonSampledDpEvent(0.01, dp_accounting.GaussianDpEvent(1.0))
     expected = reference.compose(sampled, 500).get_epsilon(1e-5)
     assert accountant.bound([own, other], 1e-5).epsilon == pytest.approx(expected, rel=1e-6)
-    assert reference.get_delta(0) <= accountant.advantage([own, other]) < 1
+    assert reference.get_delta(0) <= tradeoff.of([own, other]).advantage < 1
     assert accountant.bound([own.as_dp_event()], 1e-5) == accountant.bound([own], 1e-5)

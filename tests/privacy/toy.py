@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from scipy import linalg
 
 import jdp
 
@@ -66,3 +67,23 @@ def gradients(x, y, params=PARAMS):
 
 def clipped(rows, clip):
     return rows * clip / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), clip)
+
+
+def blt_matrix(strategy, steps):
+    decays, weights = np.reshape(strategy, (2, -1))
+    column = [1, *(weights @ decays**t for t in range(steps - 1))]
+    return linalg.toeplitz(column, np.zeros(steps))
+
+
+WIDE = jnp.zeros(20_000)
+_still = jax.jit(jdp.per_example_grad(lambda params, x: 0 * params[x]))
+
+
+def noise_of(plan, tx):
+    """The updates, [steps, entries], of a run whose gradients are zero."""
+    state, rows, update = tx.init(WIDE), [], jax.jit(tx.update)
+    for batch in batches(plan, state, np.arange(SIZE)):
+        updates, state = update(_still(WIDE, batch), state)
+        rows.append(updates)
+    assert state.steps == plan.steps
+    return np.array(rows, float)

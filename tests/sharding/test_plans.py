@@ -16,15 +16,23 @@ from sharding.layouts import KINDS, LAYOUTS, MODELS, cases
 import jdp
 
 SIZE = 96
-VARIANTS = {"plain": (1, 2.0), "bands": (3, jdp.PerLayer(1.0)), "adaptive": (1, jdp.Adaptive(2.0))}
+FALLING = optax.linear_schedule(2.0, 1.0, 4)
+VARIANTS = {
+    "plain": ({}, 2.0),
+    "bands": ({"bands": 3}, jdp.PerLayer(1.0)),
+    "adaptive": ({}, jdp.Adaptive(2.0)),
+    "blt": ({"noise": "blt", "strategy": (0.9, 0.4, 0.3, 0.2)}, 2.0),
+    "the rest": ({"secure": True, "max_batch_size": 18, "noise_schedule": FALLING}, FALLING),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:The plan has secure=True")
 OPTIMIZER = optax.sgd(0.3, momentum=0.5)
 
 
 def setup(model, variant):
     plain, params, data = MODELS[model](SIZE)
-    bands, clip = VARIANTS[variant]
+    options, clip = VARIANTS[variant]
     plan = jdp.Plan(
-        dataset_size=SIZE, batch_size=16, steps=4, noise_multiplier=1.0, delta=1e-5, bands=bands
+        dataset_size=SIZE, batch_size=16, steps=4, noise_multiplier=1.0, delta=1e-5, **options
     )
 
     def loss(params, example, key):
@@ -68,7 +76,7 @@ def test_a_loop_matches_one_device(variant, kind, layout, is_set):
     with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
         after, state = own_loop(loss, params, data, plan, clip, **options)
     reference.assert_close(after, on_one_device("mlp", variant), 1e-5)
-    if variant == "bands":
+    if variant in ("bands", "blt"):
         for past, leaf in zip(state[0].history, jax.tree.leaves(params), strict=True):
             assert past.addressable_data(0).shape == (2, *leaf.addressable_data(0).shape)
 

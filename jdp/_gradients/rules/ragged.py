@@ -79,8 +79,8 @@ def ragged_dot(op: Op) -> list[Value]:
     owners = _owners(sizes, [*stack, *kin[: kin.index(label)]], label, groups)
 
     if ragged not in summed:
-        arrays = left.arranged(stack, (), rows, inner), owners.arranged(stack, (), rows)
-        arrays += (right.arranged(stack, [groups], inner, columns),)
+        arrays = [left.arranged(stack, (), rows, inner), owners.arranged(stack, (), rows)]
+        arrays.append(right.arranged(stack, [groups], inner, columns))
         routed = functools.partial(_routed, product)
         result = jax.vmap(routed)(*arrays) if stack else routed(*(x[0] for x in arrays))
         return [y._replace(array=result.reshape(y.array.shape))]

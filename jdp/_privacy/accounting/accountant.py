@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jdp import _checks
-from jdp._privacy.accounting import tails
 from jdp._privacy.accounting.events import (
     LARGEST_MULTIPLIER,
+    MISHAP,
+    Bins,
     Event,
     Gaussian,
+    Own,
     as_dp_event,
     sorted_out,
 )
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from dp_accounting import DpEvent
 
 SMALLEST_DELTA = 1e-18
+SMALLEST_SIMULATED_DELTA = 100 * MISHAP
 # What `calibrate` searches. `bound` takes any multiplier.
 SMALLEST_EPSILON = 1e-4
 SMALLEST_MULTIPLIER = 0.02
@@ -49,10 +52,10 @@ def bound(events: Sequence[Event], delta: float) -> Bound:
     The chance that the noise's finite reach exposes the example is taken out of δ first, and ε is
     infinite if that leaves nothing.
     """
-    (gaussian, others), delta = sorted_out(events), _checked_delta(delta)
+    (own, others), delta = sorted_out(events), _checked_delta(delta)
     if not others:
-        return _bound(gaussian, delta)
-    cost, noisy = _charge_tails(gaussian)
+        return _bound(own, delta)
+    cost, noisy = charge_tails(own)
     cost += sum(map(_repeated_tails, others))
     if cost >= delta:
         return Bound(math.inf, "closed form")
@@ -65,7 +68,7 @@ def _repeated_tails(event: "DpEvent") -> float:
 
     if not isinstance(event.event, dp.dp_event.RepeatAndSelectDpEvent):
         return 0.0
-    return event.count * event.event.mean * _charge_tails(sorted_out([event.event.event])[0])[0]
+    return event.count * event.event.mean * charge_tails(sorted_out([event.event.event])[0])[0]
 
 
 def _by_dp_accounting(events: "Sequence[DpEvent]", delta: float) -> Bound:
@@ -88,14 +91,6 @@ def _by_dp_accounting(events: "Sequence[DpEvent]", delta: float) -> Bound:
     # Neither method takes them all, so each takes a part and half of δ.
     parts = ([e for e in events if pld.supports(e) == is_first] for is_first in (True, False))
     return Bound(sum(_by_dp_accounting(part, delta / 2).epsilon for part in parts), "PLD + RDP")
-
-
-def advantage(events: Sequence[Event]) -> float:
-    """An upper bound on any membership test's true-positive rate minus its false-positive rate."""
-    gaussian, others = sorted_out(events)
-    if others:  # This holds at any δ.
-        return min(math.tanh(bound(events, 1e-4).epsilon / 2) + 1e-4, 1)
-    return _advantage(gaussian)
 
 
 def calibrate(events_at: Callable[[float], Sequence[Event]], epsilon: float, delta: float) -> float:
@@ -134,41 +129,64 @@ def _checked_delta(delta: float) -> float:
     return delta
 
 
-def _charge_tails(events: Sequence[Gaussian]) -> tuple[float, list[Gaussian]]:
+def charge_tails(events: Sequence[Own]) -> tuple[float, list[Own]]:
     """What the missing tails cost in δ, and the events which that does not pay for in full."""
-    cost = sum(steps * rate * tails.exposure(sigma) for rate, sigma, steps in events)
-    return cost, [event for event in events if tails.exposure(event.noise_multiplier) < 1]
+    cost = sum(event.uses * event.exposure for event in events)
+    return cost, [event for event in events if event.exposure < 1]
 
 
-def _shift(events: Sequence[Gaussian]) -> float:
+def shift(events: Sequence[Own]) -> float:
     """Without sampling, the events are one unit Gaussian that an example shifts by this much."""
-    return math.sqrt(sum(steps / sigma**2 for _, sigma, steps in events))
+    return math.hypot(*(event.shift for event in events))
+
+
+def is_amplified(event: Own) -> bool:
+    return not isinstance(event, Gaussian) or event.sampling_rate < 1
+
+
+def mishaps(events: Sequence[Own]) -> float:
+    """The chance that Monte Carlo errs on one of the events."""
+    return MISHAP * sum(isinstance(event, Bins) for event in events)
+
+
+def without_simulation(events: Sequence[Own]) -> tuple[Own, ...]:
+    return sorted_out(e.unamplified() if isinstance(e, Bins) else e for e in events)[0]
 
 
 @functools.lru_cache(maxsize=4096)
-def _bound(events: tuple[Gaussian, ...], delta: float) -> Bound:
-    cost, noisy = _charge_tails(events)
-    delta -= cost
-    if delta <= 0 or any(event.noise_multiplier == 0 for event in events):
+def _bound(events: tuple[Own, ...], delta: float) -> Bound:
+    cost, noisy = charge_tails(events)
+    left = delta - cost
+    if left <= 0 or any(getattr(event, "noise_multiplier", None) == 0 for event in events):
         return Bound(math.inf, "closed form")
-    if sum(steps * rate for rate, _, steps in noisy) <= delta:
+    if sum(event.uses for event in noisy) <= left:
         return Bound(0.0, "closed form")
 
     import dp_accounting
 
     from jdp._privacy.accounting import pld
 
+    if risk := mishaps(noisy):
+        sure, method = _bound(without_simulation(events), delta)
+        method += ", without amplification"
+        if delta < SMALLEST_SIMULATED_DELTA or left <= risk:
+            return Bound(sure, f"{method}, since δ is too small for a simulation")
+        simulated = f"PLD by Monte Carlo, whose {risk:.1g} chance of error is charged to δ"
+        return min(Bound(sure, method), Bound(pld.epsilon(noisy, left - risk), simulated))
+
     with np.errstate(divide="ignore"):
-        unsampled = float(dp_accounting.get_epsilon_gaussian(1 / _shift(noisy), delta))
+        unsampled = float(dp_accounting.get_epsilon_gaussian(1 / shift(noisy), left))
     if unsampled > 0:
         unsampled += 1e-11 + 1e-9 * unsampled  # The root finder may stop on either side.
     bounds = [Bound(unsampled, "closed form")]
-    if any(event.sampling_rate < 1 for event in noisy):
-        bounds += [Bound(pld.epsilon(noisy, delta), "PLD"), Bound(_renyi(noisy, delta), "RDP")]
+    if any(map(is_amplified, noisy)):
+        bounds.append(Bound(pld.epsilon(noisy, left), "PLD"))
+        if all(isinstance(event, Gaussian) for event in noisy):
+            bounds.append(Bound(_renyi(noisy, left), "RDP"))
     return min(bounds, key=lambda candidate: candidate.epsilon)
 
 
-def _renyi(events: Sequence[Gaussian], delta: float) -> float:
+def _renyi(events: Sequence[Own], delta: float) -> float:
     import dp_accounting
 
     accountant = dp_accounting.rdp.RdpAccountant(_RDP_ORDERS)
@@ -179,23 +197,12 @@ def _renyi(events: Sequence[Gaussian], delta: float) -> float:
     return float(dp_accounting.rdp.compute_epsilon(_RDP_ORDERS, divergences, delta)[0])
 
 
-@functools.lru_cache(maxsize=256)
-def _advantage(events: tuple[Gaussian, ...]) -> float:
-    cost, noisy = _charge_tails(events)
-    distance = math.erf(_shift(noisy) / math.sqrt(8))
-    if any(event.sampling_rate < 1 for event in noisy):
-        from jdp._privacy.accounting import pld
-
-        distance = min(distance, pld.total_variation(noisy))
-    return min(cost + distance, 1.0)
-
-
 def _search(events_at: Callable[[float], Sequence[Event]], epsilon: float, delta: float) -> float:
     """Takes secant steps on log ε against log σ, inside a bracket once there is one."""
     # The central limit theorem gives the first guess.
     root = math.sqrt(-2 * math.log(delta))
     shift = math.sqrt(root**2 + 2 * min(epsilon, 1e6)) - root
-    exposure = sum(rate**2 * steps for rate, _, steps in sorted_out(events_at(1.0))[0]) or 1
+    exposure = sum(event.uses**2 / event.steps for event in sorted_out(events_at(1.0))[0]) or 1
     sigma = 1 / math.sqrt(math.log1p(shift**2 / exposure))
     too_small, enough = 0.0, math.inf
     previous = None

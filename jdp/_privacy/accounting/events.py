@@ -1,25 +1,56 @@
-"""What a release costs: jdp's own Gaussian events, or any `dp_accounting.DpEvent`."""
+"""What a release costs: one of jdp's own events, or any `dp_accounting.DpEvent`.
+
+Each of jdp's own stands for `steps` releases. It says how often an example is expected to take part
+(`uses`), the chance that one use shifts the noise out of its reach (`exposure`), and the μ of the
+Gaussian mechanism that it is without any amplification (`shift`).
+"""
 
 import collections
+import math
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import numpy as np
+
 from jdp import _checks
+from jdp._privacy.accounting import tails
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent
+
+    from jdp._privacy.accounting.losses import Distribution
 
 MOST_STEPS = 10**8
 LARGEST_MULTIPLIER = 1e9
 _SMALLEST_RATE = 1e-15
 
+MISHAP = 1e-11
+"""The chance that the Monte Carlo bounds on one `Bins` event are wrong."""
+
 
 class Gaussian(NamedTuple):
-    """`steps` Gaussian releases, each of a Poisson sample of the examples."""
+    """Gaussian releases, each of a Poisson sample of the examples."""
 
     sampling_rate: float
     noise_multiplier: float
     steps: int
+
+    @property
+    def uses(self) -> float:
+        return self.steps * self.sampling_rate
+
+    @property
+    def exposure(self) -> float:
+        return tails.exposure(self.noise_multiplier)
+
+    @property
+    def shift(self) -> float:
+        return math.sqrt(self.steps) / self.noise_multiplier
+
+    def distribution(self) -> "Distribution":
+        from jdp._privacy.accounting import losses
+
+        return losses.Sampled(self.sampling_rate, self.noise_multiplier)
 
     def as_dp_event(self) -> "DpEvent":
         import dp_accounting as dp
@@ -30,23 +61,93 @@ class Gaussian(NamedTuple):
         return dp.SelfComposedDpEvent(event, self.steps)
 
 
-Event: TypeAlias = "Gaussian | DpEvent"
+class Truncated(NamedTuple):
+    """Gaussian releases, each of a Poisson sample of `records` that is cut at random to `rows`."""
+
+    sampling_rate: float
+    noise_multiplier: float
+    steps: int
+    records: int
+    rows: int
+
+    @property
+    def uses(self) -> float:
+        return self.steps * self.sampling_rate
+
+    @property
+    def exposure(self) -> float:
+        return tails.exposure(self.noise_multiplier, 2)
+
+    @property
+    def shift(self) -> float:
+        return 2 * math.sqrt(self.steps) / self.noise_multiplier
+
+    def distribution(self) -> "Distribution":
+        from jdp._privacy.accounting import losses
+
+        return losses.Truncating(self.sampling_rate, self.noise_multiplier, self.records, self.rows)
+
+    def as_dp_event(self) -> "DpEvent":
+        import dp_accounting as dp
+
+        sizes = self.records, self.sampling_rate, self.rows
+        event = dp.TruncatedSubsampledGaussianDpEvent(*sizes, self.noise_multiplier)
+        return dp.SelfComposedDpEvent(event, self.steps)
+
+
+class Bins(NamedTuple):
+    """Whole runs, in each of which an example shifts the white noise from a secret bin onwards."""
+
+    shifts: bytes
+    """float64: the shift at each step from the first bin, in deviations. None is negative."""
+    bins: int
+    steps: int
+    """The number of runs."""
+    samples: int
+    """How many the Monte Carlo bound draws."""
+
+    @property
+    def uses(self) -> float:
+        return self.steps
+
+    @property
+    def exposure(self) -> float:
+        return self.unamplified().exposure
+
+    @property
+    def shift(self) -> float:
+        return self.unamplified().shift
+
+    def unamplified(self) -> Gaussian:
+        return Gaussian(1.0, 1 / float(np.linalg.norm(np.frombuffer(self.shifts))), self.steps)
+
+    def distribution(self) -> "Distribution":
+        from jdp._privacy.accounting import bins
+
+        return bins.simulated(self.shifts, self.bins, self.samples)
+
+    def as_dp_event(self) -> "DpEvent":
+        return self.unamplified().as_dp_event()
+
+
+Own = Gaussian | Truncated | Bins
+Event: TypeAlias = "Own | DpEvent"
 
 
 def as_dp_event(events: Iterable[Event]) -> "DpEvent":
     """All the events as one that dp-accounting knows."""
     import dp_accounting as dp
 
-    parts = [event.as_dp_event() if isinstance(event, Gaussian) else event for event in events]
+    parts = [event.as_dp_event() if isinstance(event, Own) else event for event in events]
     return parts[0] if len(parts) == 1 else dp.ComposedDpEvent(parts)
 
 
 def _parts(event: Event, count: int = 1) -> Iterator[Event]:
-    """Takes an event apart, into Gaussian ones and those that only dp-accounting knows."""
+    """Takes an event apart, into jdp's own and those that only dp-accounting knows."""
     import dp_accounting as dp
 
     match event:
-        case Gaussian():
+        case Gaussian() | Truncated() | Bins():
             yield event
         case dp.ComposedDpEvent(events=parts):
             yield from (found for part in parts for found in _parts(part, count))
@@ -60,17 +161,25 @@ def _parts(event: Event, count: int = 1) -> Iterator[Event]:
             yield dp.SelfComposedDpEvent(event, count)
 
 
-def sorted_out(events: Iterable[Event]) -> "tuple[tuple[Gaussian, ...], list[DpEvent]]":
-    """The Gaussian events, checked and with the steps of equal ones added up, and the others."""
-    counts: collections.Counter[tuple[float, float]] = collections.Counter()
+def _checked(event: Own) -> Own:
+    """One step of an event."""
+    if isinstance(event, Bins):
+        return event._replace(steps=1)
+    rate = _checks.probability("sampling_rate", event.sampling_rate, allow_one=True)
+    sigma = _checks.number("noise_multiplier", event.noise_multiplier, allow_zero=True)
+    # Both limits only raise ε, and they keep the arithmetic in range.
+    rate, sigma = max(rate, _SMALLEST_RATE), min(sigma, LARGEST_MULTIPLIER)
+    return event._replace(sampling_rate=rate, noise_multiplier=sigma, steps=1)
+
+
+def sorted_out(events: Iterable[Event]) -> "tuple[tuple[Own, ...], list[DpEvent]]":
+    """jdp's own events, checked and with the steps of equal ones added up, and the others."""
+    counts: collections.Counter[Own] = collections.Counter()
     parts = [part for event in events for part in _parts(event)]
-    for rate, sigma, steps in (part for part in parts if isinstance(part, Gaussian)):
-        rate = _checks.probability("sampling_rate", rate, allow_one=True)
-        sigma = _checks.number("noise_multiplier", sigma, allow_zero=True)
-        # Both limits only raise ε, and they keep the arithmetic in range.
-        key = max(rate, _SMALLEST_RATE), min(sigma, LARGEST_MULTIPLIER)
-        counts[key] += _checks.integer("steps", steps, minimum=0)
+    for part in (part for part in parts if isinstance(part, Own)):
+        counts[_checked(part)] += _checks.integer("steps", part.steps, minimum=0)
     if counts.total() > MOST_STEPS:
         raise ValueError(f"steps must be at most {MOST_STEPS:,}, but it is {counts.total():,}.")
-    gaussian = tuple(Gaussian(*key, steps) for key, steps in sorted(counts.items()) if steps)
-    return gaussian, [part for part in parts if not isinstance(part, Gaussian)]
+    ranked = sorted(+counts, key=lambda event: (type(event).__name__, event))
+    own = tuple(event._replace(steps=counts[event]) for event in ranked)
+    return own, [part for part in parts if not isinstance(part, Own)]

@@ -1,11 +1,9 @@
-"""Composes the privacy loss distributions (PLDs) of Poisson-subsampled Gaussian steps.
+"""Composes privacy loss distributions (PLDs).
 
-dp-accounting supplies each step's pair of output distributions. Its own composition has a rounding
-error near `steps × 1e-16` in δ, of either sign, so the composition is done here, where every
-approximation errs upwards:
+dp-accounting's own composition has a rounding error near `steps × 1e-16` in δ, of either sign, so
+it is done here, where every approximation errs upwards:
 
-- A step's losses are split between neighbouring grid points so that both distributions keep their
-  mass, which dominates the true pair (Doroshenko et al., "Connect the Dots", arXiv:2207.04380).
+- Each step's losses are put on a grid in a way that dominates the true ones.
 - Steps are convolved by FFT after weighting loss l by exp(tilt × l). That moves the tail which
   decides δ to the middle, where rounding is relatively small, and is undone afterwards.
 - What the grid leaves out, and an allowance for the FFT's rounding, are added to δ.
@@ -17,20 +15,20 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from dp_accounting.pld import privacy_loss_mechanism as mechanisms
-from scipy import fft, optimize, special
+from scipy import fft, optimize, signal
 
-from jdp._privacy.accounting.events import Gaussian
+from jdp._privacy.accounting.events import Own
+from jdp._privacy.accounting.losses import ROUNDING, Distribution
 
-Events = Sequence[Gaussian]
-Curve = Callable[[float], float]
+Events = Sequence[Own]
+Curve = Callable[[np.ndarray | float], np.ndarray]
+"""From ε to δ."""
 
 _STEP_POINTS = 2**16
 _TOTAL_POINTS = 2**19
 _FINEST_SPACING = 1e-10
 _OUTSIDE_WINDOW = 1e-18  # Tilted mass on each side of the FFT's window.
 _CUT_SHARE = 1e-4  # The share of δ that is spent on cutting off each step's tail.
-_ROUNDING = 2 * float(np.finfo(np.float64).eps)
 
 
 class _Step(NamedTuple):
@@ -58,64 +56,20 @@ def epsilon(events: Events, delta: float) -> float:
     return result
 
 
-def total_variation(events: Events) -> float:
-    """An upper bound on δ at ε = 0, which is the same for adding and for removing."""
-    return _curve(events, True, 1e-8, tilted=False)[0](0.0)
+def profile(events: Events, floor: float) -> Curve:
+    """An upper bound on δ(ε) in both directions, for ε ≥ 0. It is tight down to δ = `floor`."""
+    kinds = (1e-8, False), (floor, True)
+    both = [[_curve(events, way, d, tilted=t)[0] for d, t in kinds] for way in (True, False)]
+    return lambda epsilon: np.max([np.minimum(*(f(epsilon) for f in fs)) for fs in both], 0)
 
 
-def _loss(q: float, sigma: float, x: np.ndarray) -> np.ndarray:
-    """The log of the likelihood ratio of (1 − q) N(0, σ²) + q N(1, σ²) to N(0, σ²), at `x`."""
-    return np.logaddexp(math.log1p(-q) if q < 1 else -np.inf, math.log(q) + (x - 0.5) / sigma**2)
-
-
-def _position(q: float, sigma: float, loss: np.ndarray) -> np.ndarray:
-    """The inverse of `_loss`, and −∞ below its range."""
-    if q == 1:
-        return 0.5 + sigma**2 * loss
-    with np.errstate(all="ignore"):
-        small = np.log1p(np.maximum(np.expm1(loss) / q, -1))
-        large = loss - math.log(q) + np.log1p((q - 1) * np.exp(-loss))
-    return 0.5 + sigma**2 * np.where(loss < 1, small, large)
-
-
-def _span(q: float, sigma: float, remove: bool, cut: float) -> tuple[float, float]:
-    """The range of one step's loss, but for a mass of about `cut` on each side."""
-    reach = -sigma * special.ndtri(cut)
-    if remove:
-        top = max(reach, 1 - sigma * special.ndtri(min(cut / q, 0.5)))
-        low, high = _loss(q, sigma, np.array([-reach, top]))
-    else:
-        low, high = -_loss(q, sigma, np.array([reach, -reach]))
-    return float(low), float(high)
-
-
-def _variance(q: float, sigma: float) -> float:
-    """Roughly the variance of one step's loss. It only sets the grid."""
-    z = np.linspace(-8, 8, 161)
-    weights = np.outer([1 - q, q], special.softmax(-(z**2) / 2))
-    losses = _loss(q, sigma, np.stack([sigma * z, 1 + sigma * z]))
-    return float(np.sum(weights * (losses - np.sum(weights * losses)) ** 2))
-
-
-def _step(event: Gaussian, remove: bool, cut: float, spacing: float) -> _Step:
-    q, sigma, repeats = event
-    low, high = _span(q, sigma, remove, cut)
+def _step(loss: Distribution, repeats: int, remove: bool, cut: float, spacing: float) -> _Step:
+    low, high = loss.span(remove, cut)
     first = math.floor(low / spacing)
     losses = np.arange(first, math.ceil(high / spacing) + 2) * spacing
-    adjacency = mechanisms.AdjacencyType.REMOVE if remove else mechanisms.AdjacencyType.ADD
-    pair = mechanisms.GaussianPrivacyLoss(sigma, sampling_prob=q, adjacency_type=adjacency)
-    # dp-accounting orients the pair so that the loss falls as x rises.
-    x = -_position(q, sigma, losses) if remove else _position(q, sigma, -losses)
-    with np.errstate(all="ignore"):
-        above = np.minimum.accumulate(np.asarray(pair.mu_upper_cdf(x)))
-        log_other = np.asarray(pair.mu_lower_log_cdf(x))
-        other = np.exp(losses[:-1] + log_other[:-1]) - np.exp(losses[:-1] + log_other[1:])
-    between = above[:-1] - above[1:]
-    raised = (between - other + _ROUNDING * above[:-1]) / -math.expm1(-spacing)
-    raised = np.clip(raised, 0, between)
-    masses = np.append(between - raised, 0) + np.append(max(1 - above[0], 0), raised)
+    masses, infinite = loss.masses(remove, losses, spacing)
     with np.errstate(divide="ignore"):
-        return _Step(first, losses, np.log(masses), float(above[-1]), repeats)
+        return _Step(first, losses, np.log(masses), float(infinite), repeats)
 
 
 def _log_moment(step: _Step, tilt: float) -> float:
@@ -128,7 +82,9 @@ def _cumulant(steps: Sequence[_Step], tilt: float) -> float:
     return sum(step.repeats * _log_moment(step, tilt) for step in steps)
 
 
-def _chernoff(cumulant: Curve, mass: float, spacing: float) -> tuple[float, float]:
+def _chernoff(
+    cumulant: Callable[[float], float], mass: float, spacing: float
+) -> tuple[float, float]:
     """A point that a variable passes with chance at most `mass`, and the tilt that proves it."""
     best = optimize.minimize_scalar(
         lambda t: (cumulant(math.exp(t)) - math.log(mass)) / math.exp(t),
@@ -158,18 +114,19 @@ def _convolve(steps: Sequence[_Step], tilt: float, first: int, size: int) -> np.
         mode = int(masses.argmax())  # Centring keeps the phases, and so their errors, small.
         factor = fft.rfft(np.bincount((np.arange(len(masses)) - mode) % size, masses, size))
         spectrum *= factor**step.repeats
-        amplification += step.repeats / np.maximum(np.abs(factor), _ROUNDING)
+        amplification += step.repeats / np.maximum(np.abs(factor), ROUNDING)
         shift += (step.first + mode) * step.repeats
-    rounding = _ROUNDING * math.log2(size) * np.mean(np.abs(spectrum) * amplification)
+    rounding = ROUNDING * math.log2(size) * np.mean(np.abs(spectrum) * amplification)
     return np.maximum(np.roll(fft.irfft(spectrum, size), shift % size), 0) + rounding
 
 
 def _curve(events: Events, remove: bool, delta: float, *, tilted: bool) -> tuple[Curve, float]:
     """An upper bound on δ(ε) that is tight near `delta`, and an ε past all its finite losses."""
-    count = sum(repeats for _, _, repeats in events)
+    parts = [(event.distribution(), event.steps) for event in events]
+    count = sum(repeats for _, repeats in parts)
     cut = _CUT_SHARE * delta / count
-    spread = math.sqrt(sum(repeats * _variance(q, sigma) for q, sigma, repeats in events))
-    width = max(high - low for low, high in (_span(q, s, remove, cut) for q, s, _ in events))
+    spread = math.sqrt(sum(repeats * loss.variance() for loss, repeats in parts))
+    width = max(high - low for low, high in (loss.span(remove, cut) for loss, _ in parts))
     spacing = max(
         min(spread / math.sqrt(count) / 30, width / 2048),
         width / _STEP_POINTS,
@@ -177,7 +134,7 @@ def _curve(events: Events, remove: bool, delta: float, *, tilted: bool) -> tuple
         _FINEST_SPACING,
     )
     while True:
-        steps = [_step(event, remove, cut, spacing) for event in events]
+        steps = [_step(*part, remove, cut, spacing) for part in parts]
         tilt = _chernoff(functools.partial(_cumulant, steps), delta, spacing)[1] if tilted else 0.0
         first, size = _window(steps, tilt, spacing)
         if size <= 2 * _TOTAL_POINTS:
@@ -191,11 +148,17 @@ def _curve(events: Events, remove: bool, delta: float, *, tilted: bool) -> tuple
     masses = _convolve(steps, tilt, first, size) * np.exp(np.minimum(scale - tilt * losses, 100))
     infinite = sum(step.repeats * step.infinite for step in steps)
 
-    def curve(epsilon: float) -> float:
+    # From each grid point on: the mass, and δ at that point. Neither sum has terms that cancel.
+    decay, tails = math.exp(-spacing), np.cumsum(np.append(0, masses[::-1]))
+    deltas = signal.lfilter([0, -math.expm1(-spacing)], [1, -decay], tails)[::-1]
+    tails, points = tails[::-1], np.append(losses, np.inf)
+
+    def curve(epsilon: np.ndarray | float) -> np.ndarray:
         start = np.searchsorted(losses, epsilon)
-        inside = np.sum(masses[start:] * -np.expm1(epsilon - losses[start:]))
-        outside = 2 * _OUTSIDE_WINDOW * math.exp(min(scale - tilt * epsilon, 100))
+        gap = epsilon - points[start]
+        inside = tails[start] * -np.expm1(gap) + np.exp(gap) * deltas[start]
+        outside = 2 * _OUTSIDE_WINDOW * np.exp(np.minimum(scale - tilt * epsilon, 100))
         # The factor covers the relative rounding of the masses, compounded over the steps.
-        return float(inside + outside + infinite) * (1 + 1e-9 + 16 * _ROUNDING * count)
+        return (inside + outside + infinite) * (1 + 1e-9 + 16 * ROUNDING * count)
 
     return curve, max(float(losses[-1]), 0.0)

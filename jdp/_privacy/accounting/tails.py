@@ -23,10 +23,10 @@ def draws(noise_multiplier: float) -> int:
     return min(math.ceil(ratio**2), _MOST_DRAWS)
 
 
-def exposure(noise_multiplier: float) -> float:
+def exposure(noise_multiplier: float, sensitivity: float = 1) -> float:
     """The chance that one use of an example gives an output that is impossible without it."""
     if noise_multiplier == 0:
         return 1.0
     count = draws(noise_multiplier)
-    margin = max(REACH - 1 / (noise_multiplier * math.sqrt(count)), 0.0)
+    margin = max(REACH - sensitivity / (noise_multiplier * math.sqrt(count)), 0.0)
     return min(count * math.exp(-(margin**2) / 2), 1.0)

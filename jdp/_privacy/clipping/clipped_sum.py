@@ -110,14 +110,14 @@ class Clipper:
     groups: Sequence[Group]
     dtype: DTypeLike
     bound: Array | float
-    """The threshold, if the rule adapts."""
+    """The threshold, if it varies."""
 
     def _clip(self, gradients: ByPlace, groups: Sequence[Group], mask: Array) -> Measured:
         """The sums for some groups, taken as not stacked, and each row's sizes."""
         parts = {p: _for_limit(gradients[p], group.norm) for group in groups for p in group.members}
         columns = tuple(number for number, group in enumerate(groups) for _ in group.members)
         setting = _Setting(self.rule, columns, all(group.layers is None for group in self.groups))
-        norms = [self.bound] if self.rule.adapts else [g.norm for g in groups]
+        norms = [self.bound] if self.rule.varies else [g.norm for g in groups]
         limits = jnp.asarray(norms, self.dtype)
         totals, largest = held.jitted(_clipped_sums, list(parts.values()), setting, mask, limits)
         return dict(zip(parts, totals, strict=True)), largest

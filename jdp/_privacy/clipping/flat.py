@@ -1,11 +1,15 @@
 """The rule that a plain number stands for (Abadi et al., arXiv:1607.00133)."""
 
 import dataclasses
+from typing import TypeAlias
+
+import optax
 
 from jdp._privacy.clipping.rule import Rule, checked_norm
+from jdp._privacy.clipping.scheduled import Scheduled
 from jdp._types import Json
 
-Clip = float | Rule
+Clip: TypeAlias = float | Rule | optax.Schedule
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -24,7 +28,9 @@ class Flat(Rule, number=0):
 def as_rule(clip: object) -> Rule:
     if isinstance(clip, dict | list | tuple | type):
         raise TypeError(
-            "clip must be a number, or a rule such as jdp.PerLayer(tree) or jdp.Automatic(), but "
-            f"it is {clip!r}."
+            "clip must be a number, a schedule, or a rule such as jdp.PerLayer(tree) or "
+            f"jdp.Automatic(), but it is {clip!r}."
         )
+    if callable(clip):
+        return Scheduled(clip)
     return clip if isinstance(clip, Rule) else Flat(checked_norm("clip", clip, allow_inf=True))

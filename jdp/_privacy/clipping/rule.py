@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdp import _checks
-from jdp._types import Array, Json, Params, PyTree, PyTreeDef, Shape
+from jdp._types import Array, ArrayLike, Json, Params, PyTree, PyTreeDef, Shape
 
 # Outside this range, float32 could not hold the noise or the coefficients to full precision.
 SMALLEST, LARGEST = 1e-30, 1e30
@@ -46,11 +46,14 @@ class Rule:
     number: ClassVar[int]
     description: ClassVar[str] = "clipping to norm {:.4g}"
     """For the report, with a place for the bound."""
+    varies: ClassVar[bool] = False
+    """Whether the limit of its one group moves, so that the state holds it."""
     adapts: ClassVar[bool] = False
-    """Whether the examples vote on the limit of its one group, which the state then holds."""
+    """Whether the examples vote on how it moves."""
 
     def __init_subclass__(cls, number: int | None = None) -> None:
         cls.number = zlib.crc32(cls.__name__.encode()) % 2**16 | 16 if number is None else number
+        cls.varies |= cls.adapts
         KINDS[cls.number] = cls
 
     def groups(self, structure: PyTreeDef, shapes: Sequence[Shape]) -> list[Group]:
@@ -69,6 +72,10 @@ class Rule:
         """If the rule adapts, the limit that follows from the noisy share of norms within this."""
         raise NotImplementedError
 
+    def limit_at(self, step: ArrayLike) -> Array:
+        """If the rule varies without votes, the limit at a step."""
+        raise NotImplementedError
+
     def settings(self) -> Json:
         """What a checkpoint compares, and so what must never change for a given rule."""
         return {"rule": type(self).__name__, **dataclasses.asdict(self)}  # type: ignore
@@ -83,7 +90,7 @@ def groups(rule: Rule, structure: PyTreeDef, shapes: Sequence[Shape]) -> list[Gr
     found = rule.groups(structure, shapes)
     members = sorted((place, group.layers) for group in found for place in group.members)
     is_whole = all(n is None or shapes[place][:1] == (n,) for place, n in members)
-    is_whole &= not rule.adapts or (len(found) == 1 and found[0].layers is None)
+    is_whole &= not rule.varies or (len(found) == 1 and found[0].layers is None)
     if [place for place, _ in members] != list(range(len(shapes))) or not is_whole:
         raise ValueError(f"{rule!r} must put each leaf in exactly one group, but gives {found}.")
     return found
@@ -95,5 +102,5 @@ def groups_of(rule: Rule, params: Params) -> list[Group]:
 
 
 def total_bound(found: Sequence[Group]) -> float:
-    """The L2 bound on one example's contribution. If the rule adapts, the first one."""
+    """The L2 bound on one example's contribution. If it varies, the first one."""
     return math.hypot(*(g.norm * math.sqrt(1 if g.layers is None else g.layers) for g in found))

@@ -8,8 +8,9 @@ import math
 
 from jdp._privacy.accounting.events import Event, Gaussian
 from jdp._privacy.mechanisms import toeplitz
-from jdp._privacy.mechanisms.mechanism import Mechanism, Settings, calibrated
+from jdp._privacy.mechanisms.mechanism import Mechanism, calibrated
 from jdp._privacy.mechanisms.poisson import Poisson
+from jdp._privacy.mechanisms.settings import Settings
 
 MOST_BANDS = 1024
 
@@ -33,11 +34,16 @@ class Banded(Mechanism):
 
     @staticmethod
     def serves(settings: Settings) -> bool:
-        return settings.noise == "independent" and settings.bands > 1
+        is_plain = not (settings.max_batch_size or settings.noise_schedule)
+        return settings.noise == "independent" and settings.bands > 1 and is_plain
 
     def events(self, steps: int) -> list[Event]:
         rounds = -(-steps // self.settings.bands)
         return [Gaussian(self.sampler.rate, self.settings.noise_multiplier, rounds)]
+
+    def error(self) -> float:
+        steps = self.settings.steps
+        return toeplitz.error(toeplitz.coefficients(steps, self.settings.bands), steps)
 
     def forks(self, branches: int) -> list[Event]:
         """An example's last step before a fork is released over the steps that follow it, so every

@@ -1,53 +1,18 @@
 """What a sampler, a noise and a mechanism must supply. A new one is a subclass, in its own file."""
 
 import abc
-from typing import ClassVar, NamedTuple
+import functools
+from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 
 from jdp._privacy.accounting import accountant
 from jdp._privacy.accounting.events import Event
+from jdp._privacy.mechanisms.settings import Settings
+from jdp._privacy.randomness.chacha import ChaCha20
 from jdp._privacy.randomness.threefry import Threefry
 from jdp._types import Array, Words
-
-
-class Settings(NamedTuple):
-    """All that a mechanism depends on. `Plan` and `Report` have fields of the same names."""
-
-    dataset_size: int
-    batch_size: int
-    steps: int
-    noise_multiplier: float = 1.0
-    bands: int = 1
-    unit: str = "example"
-    exact_size: bool = True
-    noise: str = "independent"
-
-    @classmethod
-    def of(cls, owner: object) -> "Settings":
-        return cls(*(getattr(owner, name) for name in cls._fields))
-
-    @property
-    def options(self) -> dict[str, object]:
-        """What is stored of them: the first six, and any later one that is not at its default."""
-        pairs = enumerate(self._asdict().items())
-        return {k: v for i, (k, v) in pairs if i < 6 or v != self._field_defaults[k]}
-
-    def check_data(self, owner: str, unit: str, name: str, length: int, fix: str) -> None:
-        """Refuses data of another unit or length than its `owner`, a plan or a budget, is for."""
-        if unit != self.unit:
-            raise ValueError(
-                f"A {owner} with unit='user' goes with data from jdp.by_user, and only with that. "
-                f"This {owner} has unit={self.unit!r}, and data is "
-                f"{'not ' * (unit != 'user')}grouped."
-            )
-        is_near = not self.exact_size and 0.5 <= length / self.dataset_size <= 2
-        if length != self.dataset_size and not is_near:
-            raise ValueError(
-                f"{name} has {length} {unit}s, but the {owner} has dataset_size="
-                f"{self.dataset_size}. {fix} With exact_size=False, dataset_size may be a rounded "
-                "or noisy figure within a factor of two."
-            )
 
 
 class Sampler(abc.ABC):
@@ -58,6 +23,10 @@ class Sampler(abc.ABC):
     @abc.abstractmethod
     def sample(self, key: Words, step: int, nonce: Words, records: int) -> np.ndarray:
         """The sorted, distinct positions of one step's records, among this many."""
+
+    def of_run(self, key: Words, nonce: Words, records: int) -> Callable[[int], np.ndarray]:
+        """`sample` for one run. It may keep what the steps share, which is as secret as the key."""
+        return functools.partial(self.sample, key, nonce=nonce, records=records)
 
     @abc.abstractmethod
     def rows(self, count: int, records: int, multiple: int) -> int:
@@ -94,9 +63,11 @@ class Mechanism(abc.ABC):
     """What the report says of it, besides its sampler."""
 
     def __init__(self, settings: Settings):
-        self.settings, self.generator = settings, Threefry()
+        self.settings, self.generator = settings, ChaCha20() if settings.secure else Threefry()
         # Stored states hold a hash of this text, so it must never change.
-        self.fingerprint = ", ".join(f"{name}={value}" for name, value in settings.options.items())
+        self.fingerprint = str(settings)
+        self.mean_batch: float = settings.batch_size
+        """The expected number of units in a batch, which divides the noisy sum."""
 
     def __init_subclass__(cls) -> None:
         cls.kinds.append(cls)
@@ -110,6 +81,14 @@ class Mechanism(abc.ABC):
     def events(self, steps: int) -> list[Event]:
         """What the first steps of a run cost, if one unit moves each step's sum by at most 1."""
 
+    def stretch(self, steps: int) -> list[Event]:
+        """What this many consecutive steps cost at most, wherever in a run they lie."""
+        return self.events(steps)
+
+    def error(self) -> float:
+        """The variance of the running sum's noise at σ = 1, averaged over the steps."""
+        raise NotImplementedError
+
     def forks(self, branches: int) -> list[Event]:
         """What this many branches of one run cost, beyond what each would as a separate run."""
         raise ValueError(f"There is no analysis for branches of a run with {self.settings}.")
@@ -119,7 +98,11 @@ def pick(settings: Settings) -> Mechanism:
     for kind in Mechanism.kinds:
         if kind.serves(settings):
             return kind(settings)
-    raise ValueError(f"No mechanism has an analysis for {settings}. Leave out noise or bands.")
+    raise ValueError(
+        f"No mechanism has an analysis for {settings}. noise may be 'independent', 'blt' or "
+        "'auto'. Of noise='blt', bands, and max_batch_size or a noise schedule, keep only one: "
+        "correlated noise is analysed for whole samples and one level of noise."
+    )
 
 
 def calibrated(settings: Settings, epsilon: float, delta: float) -> Settings:

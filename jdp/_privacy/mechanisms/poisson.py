@@ -19,18 +19,14 @@ class Poisson(Sampler):
     groups: int = 1
 
     def sample(self, key: Words, step: int, nonce: Words, records: int) -> np.ndarray:
-        """A binomial count and then a uniform subset of that size is the same as the coins."""
-        stream = self.generator.on_host(self.generator.derive(key, Stream.SAMPLING, step, nonce))
-        count = stream.binomial(records, self.rate)
-        ids = np.sort(stream.choice(records, count, replace=False, shuffle=False))
+        key_of_step = self.generator.derive(key, Stream.SAMPLING, step, nonce)
+        ids = self.generator.coins(key_of_step, records, self.rate)
         return ids if self.groups == 1 else ids[self.group_of(key, ids) == step % self.groups]
 
     def group_of(self, key: Words, ids: np.ndarray) -> np.ndarray:
         """Uniform and independent. It depends on the secret alone, so it survives a resume."""
-        low, high = ids.astype("<u8").view("<u4").reshape(-1, 2).T
-        key, zeros = self.generator.derive(key, Stream.GROUPS), np.zeros_like(low)
-        first, second, *_ = map(np.asarray, self.generator.block(key, (low, high, zeros, zeros)))
-        return (first.astype(np.uint64) << np.uint64(32) | second) % np.uint64(self.groups)
+        key = self.generator.derive(key, Stream.GROUPS)
+        return self.generator.integers(key, ids) % np.uint64(self.groups)
 
     def rows(self, count: int, records: int, multiple: int) -> int:
         """Each shape costs a compilation. The sizes lie 1, 4.5, 9, 18... standard deviations above
@@ -46,3 +42,25 @@ class Poisson(Sampler):
     def __str__(self) -> str:
         turns = f" from {self.groups} random groups in turn" * (self.groups > 1)
         return f"Poisson at rate {self.rate:.4g}{turns}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TruncatedPoisson(Poisson):
+    """A sample of more than `most` records gives way to a uniform subset of that size."""
+
+    most: int
+
+    def sample(self, key: Words, step: int, nonce: Words, records: int) -> np.ndarray:
+        ids = super().sample(key, step, nonce, records)
+        if len(ids) <= self.most:
+            return ids
+        lots = self.generator.integers(
+            self.generator.derive(key, Stream.TRUNCATION, step, nonce), ids
+        )
+        return np.sort(ids[np.argsort(lots)[: self.most]])
+
+    def rows(self, count: int, records: int, multiple: int) -> int:
+        return multiple * math.ceil(min(self.most, records) / multiple)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, truncated at {self.most:,}"

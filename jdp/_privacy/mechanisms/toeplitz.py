@@ -38,9 +38,13 @@ class Toeplitz(Noise):
         return row, lax.dynamic_update_index_in_dim(past, row, step % kept, 0)
 
 
-def error(coefficients: np.ndarray, steps: int) -> float:
-    """The variance of the running sum of C⁻¹z, averaged over `steps` steps, for unit normal z."""
-    return float(np.sum(_weights(steps, steps) * _solve(coefficients, np.ones(steps)) ** 2))
+def error(coefficients: np.ndarray, steps: int, divisor: np.ndarray | None = None) -> float:
+    """The variance of the running sum of C⁻¹z, averaged over `steps` steps, for unit normal z.
+
+    With a `divisor`, C's first column is the quotient of the two as power series.
+    """
+    right = np.ones(steps) if divisor is None else np.cumsum(np.pad(divisor, (0, steps)))[:steps]
+    return float(np.sum(_weights(steps, steps) * _solve(coefficients, right) ** 2))
 
 
 def _solve(values: np.ndarray, right: np.ndarray) -> np.ndarray:

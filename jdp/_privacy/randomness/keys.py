@@ -14,7 +14,7 @@ from jax.experimental import io_callback, multihost_utils
 from jdp._types import Params, Words
 
 
-def key_from(secret: object) -> np.ndarray:
+def key_from(secret: object, words: int = 4) -> np.ndarray:
     """The key for a secret that the user fixed. Every bit of the secret counts."""
     if isinstance(secret, numbers.Integral) and not isinstance(secret, bool):
         value = int(secret)
@@ -26,7 +26,7 @@ def key_from(secret: object) -> np.ndarray:
             f"secret must be an int or non-empty bytes, but it is of type {type(secret).__name__}. "
             "Leave it out to get one from the operating system."
         )
-    return np.frombuffer(hashlib.blake2b(material, digest_size=16).digest(), "<u4").copy()
+    return np.frombuffer(hashlib.blake2b(material, digest_size=4 * words).digest(), "<u4").copy()
 
 
 def _urandom(words: int) -> np.ndarray:
@@ -40,26 +40,26 @@ def agreed(words: int) -> np.ndarray:
     return np.asarray(multihost_utils.broadcast_one_to_all(_urandom(words)), np.uint32)
 
 
-def _key_source() -> Callable[[object], np.ndarray]:
+def _key_source(words: int) -> Callable[[object], np.ndarray]:
     """A host function that gives a new key on each call, and the same keys in every process."""
     if jax.process_count() == 1:
-        return lambda _: _urandom(4)
+        return lambda _: _urandom(words)
     # A callback cannot communicate, and under a jit on local devices each process runs its own.
     with jax.core.eval_context():
-        seed, calls = agreed(4), itertools.count()
-    return lambda _: key_from(seed.tobytes() + next(calls).to_bytes(8, "little"))
+        seed, calls = agreed(words), itertools.count()
+    return lambda _: key_from(seed.tobytes() + next(calls).to_bytes(8, "little"), words)
 
 
-def fresh_key(params: Params) -> Words:
+def fresh_key(params: Params, words: int) -> Words:
     """A key from the operating system, new on each call even when the call is compiled."""
     traced = [leaf for leaf in jax.tree.leaves(params) if isinstance(leaf, jax.core.Tracer)]
     operand = jnp.zeros(())
     if not traced and not isinstance(operand + 0, jax.core.Tracer):
-        return agreed(4)
+        return agreed(words)
     # Depending on the parameters gives each member of a vmapped ensemble its own key.
     for leaf in traced:
         operand = operand + jnp.any(jax.lax.stop_gradient(leaf) != 0).astype(operand.dtype)
-    return io_callback(_key_source(), jax.ShapeDtypeStruct((4,), np.uint32), operand)
+    return io_callback(_key_source(words), jax.ShapeDtypeStruct((words,), np.uint32), operand)
 
 
 def run_name(key: Words) -> str:

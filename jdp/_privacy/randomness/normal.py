@@ -75,7 +75,7 @@ def _normal(key: Words, counter: Sequence[AnyArray], kind: _Kind) -> Array:
 
     def one(draw: ArrayLike) -> Array:
         words = kind.generator.block(key, [*counter, jnp.uint32(draw)])
-        return normal_from_bits(words, kind.dtype)
+        return normal_from_bits(words[:4], kind.dtype)
 
     if kind.draws == 1:
         return one(0)
@@ -163,3 +163,9 @@ def standard_normal(
         for place, top in zip(places, _offsets(key, itertools.repeat(1)), strict=False):
             noise[place] = stack[0] if len(places) == 1 else _rows(stack, top, 1)[0]
     return [noise[place] for place in range(len(like))]
+
+
+def coarse(value: Array, deviation: ArrayLike) -> Array:
+    """A noisy value on a public grid of about 2⁻¹⁰ deviations, so that its last bits are zero."""
+    grid = jnp.ldexp(jnp.ones((), value.dtype), jnp.frexp(deviation)[1] - 11)
+    return jnp.round(value / grid) * grid

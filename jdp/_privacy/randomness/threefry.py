@@ -24,6 +24,12 @@ class Threefry(Generator):
     def on_host(self, key: Words) -> np.random.Generator:
         return np.random.Generator(np.random.PCG64DXSM(np.asarray(key)))
 
+    def coins(self, key: Words, records: int, rate: float) -> np.ndarray:
+        """A binomial count and then a uniform subset of that size is the same as the coins."""
+        stream = self.on_host(key)
+        count = stream.binomial(records, rate)
+        return np.sort(stream.choice(records, count, replace=False, shuffle=False))
+
     def block(self, key: Words, counter: Sequence[AnyArray]) -> Sequence[AnyArray]:
         keys = [key[0], key[1], key[2], key[3]]
         keys.append(keys[0] ^ keys[1] ^ keys[2] ^ keys[3] ^ _PARITY)
