@@ -52,11 +52,16 @@ ROWS = {
 class ShallowCNN(nn.Module):
     """Learned filters, their pooled moduli standardised within the image, and a linear layer."""
 
+    filters: int
+    width: int
+
     @nn.compact
     def __call__(self, image):
-        x = jnp.abs(nn.Conv(24, (4, 4), use_bias=False)(image[None] / 85 - 1))
-        x = x.reshape(1, 7, 4, 7, 4, 24).mean((2, 4))
-        x = nn.GroupNorm(24, use_scale=False, use_bias=False, epsilon=1e-3)(x)
+        x = jnp.abs(
+            nn.Conv(self.filters, (self.width, self.width), use_bias=False)(image[None] / 85 - 1)
+        )
+        x = x.reshape(1, 7, 4, 7, 4, -1).mean((2, 4))
+        x = nn.GroupNorm(self.filters, use_scale=False, use_bias=False, epsilon=1e-3)(x)
         return nn.Dense(10, kernel_init=nn.initializers.zeros)(x.ravel())
 
 
@@ -77,12 +82,14 @@ def train(
     clip="fixed",
     optimizer="sgd",
     views=0,
+    filters=24,
+    width=4,
     secret=0,
     **noise,
 ):
     """Trains one candidate, and scores an average of its last iterates, which costs no privacy."""
     linear = nn.Dense(10, kernel_init=nn.initializers.zeros)
-    network = linear if data[0].ndim == 2 else ShallowCNN()
+    network = linear if data[0].ndim == 2 else ShallowCNN(filters, width)
     params = network.init(jax.random.key(0), data[0][0])
 
     def loss(params, example, key=None):

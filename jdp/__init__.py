@@ -2,6 +2,7 @@
 
 from jdp import accounting, autodiff
 from jdp._budget.budget import Budget
+from jdp._data.by_length import by_length
 from jdp._data.users import by_user
 from jdp._factored.batch import Batch
 from jdp._factored.convert import from_dense, norms, to_dense
@@ -45,6 +46,7 @@ __all__ = [
     "autodiff",
     "average_views",
     "bilinear",
+    "by_length",
     "by_user",
     "clipped_grad",
     "clipped_value_and_grad",

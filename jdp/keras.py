@@ -57,6 +57,7 @@ def fit(
     secret: Secret = None,
     mesh: Mesh | None = None,
     batch_axis: str | tuple[str, ...] | None = None,
+    readers: int | None = None,
     **others: object,
 ) -> keras.callbacks.History:
     """Trains a compiled Keras model in place, with differential privacy.
@@ -67,7 +68,8 @@ def fit(
     Args:
         model: A compiled model.
         data: `(x, y)`, `(x, y, sample_weight)` or `x`, in any form that `jdp.fit` accepts. `x` and
-            `y` may be tuples or dicts, for several inputs and outputs.
+            `y` may be tuples or dicts, for several inputs and outputs. From `jdp.by_length` the
+            model gets the padded record without its mask, so let it mask the `pad_value`.
         plan: The budget.
         clip: A number or a rule, as for `jdp.fit`. A tree for `PerLayer` is a list with an entry
             for each of `model.trainable_variables`.
@@ -78,8 +80,8 @@ def fit(
             Class weights must be public.
         validation_data: Public data, as `model.evaluate` takes it. Its scores have no noise.
         validation_freq, validation_batch_size, callbacks, verbose: As in Keras.
-        microbatch_size, checkpoint_dir, checkpoint_every, secret, mesh, batch_axis: As for
-            `jdp.fit`.
+        microbatch_size, checkpoint_dir, checkpoint_every, secret, mesh, batch_axis, readers: As
+            for `jdp.fit`.
         **others: Keras's other arguments get an error that says what to use in their place.
 
     Returns:
@@ -139,6 +141,7 @@ def fit(
         secret=secret,
         mesh=mesh,
         batch_axis=batch_axis,
+        readers=readers,
     )
 
     def validate(epoch: int) -> epochs.Logs:

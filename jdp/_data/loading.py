@@ -9,8 +9,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jdp import _slips
 from jdp._data.sources import Source
-from jdp._factored.batch import Batch, Origin
-from jdp._types import Array, Examples
+from jdp._factored import padded
+from jdp._factored.batch import Batch, Origin, Records
+from jdp._types import Array
 
 
 def row_multiple(sharding: NamedSharding | None, multiple_of: int | None) -> int:
@@ -26,8 +27,8 @@ def row_multiple(sharding: NamedSharding | None, multiple_of: int | None) -> int
     return math.lcm(multiple_of or 8, shards)
 
 
-def check_source(source: Source) -> None:
-    """Flags records that differ from one reading to the next, or from one process to the next."""
+def check_source(source: Source) -> bool:
+    """Flags records that differ between readings or processes. Returns whether they are steady."""
     is_steady = source.is_steady()
     if not is_steady:
         _slips.flag(
@@ -37,7 +38,7 @@ def check_source(source: Source) -> None:
             "record every time, and augment in the loss, with its key (loss_takes_key=True)."
         )
     if jax.process_count() == 1:
-        return
+        return is_steady
     own = np.frombuffer(source.records.glimpse()[:8] if is_steady else bytes(8), np.uint32)
     everyone = np.asarray(multihost_utils.process_allgather(own))
     if len(np.unique(everyone[everyone.any(axis=1)], axis=0)) > 1:
@@ -46,32 +47,37 @@ def check_source(source: Source) -> None:
             "is not what ε assumes, and most records are never read. Pass the whole dataset, in "
             "one order, in every process: each reads only its own rows of a batch."
         )
+    return is_steady
 
 
-def _read(source: Source, ids: np.ndarray, rows: int) -> Examples:
-    """The records, then rows of zeros."""
+def _read(source: Source, ids: np.ndarray, origin: Origin) -> Batch:
+    """The records, then rows of zeros. Those, and empty records, are masked."""
+    rows = len(origin.ids)
 
     def pad(leaf: np.ndarray) -> np.ndarray:
-        padded = np.zeros((rows, *leaf.shape[1:]), jax.dtypes.canonicalize_dtype(leaf.dtype))
-        padded[: len(leaf)] = leaf
-        return padded
+        whole = np.zeros((rows, *leaf.shape[1:]), jax.dtypes.canonicalize_dtype(leaf.dtype))
+        whole[: len(leaf)] = leaf
+        return whole
 
-    return jax.tree.map(pad, source.take(ids))
+    examples = jax.tree.map(pad, source.take(ids))
+    is_filled = (
+        examples.mask.any(1) if isinstance(examples, Records) else padded.is_filled(examples)
+    )
+    return Batch(examples, (np.arange(rows) < len(ids)) & is_filled, origin)
 
 
 def load(source: Source, ids: np.ndarray, origin: Origin, sharding: NamedSharding | None) -> Batch:
     """A batch of NumPy arrays, or of arrays over devices of which this process reads its share."""
     rows = len(origin.ids)
-    marks = (np.arange(rows) < len(ids), origin)
     if sharding is None:
-        return Batch(_read(source, ids, rows), *marks)
+        return _read(source, ids, origin)
 
     sharding = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[:1]))
     indices = filter(None, sharding.addressable_devices_indices_map((rows,)).values())
     shares = {}
     for low, high, _ in sorted({index.indices(rows) for (index,) in indices}):
-        share = jax.tree.map(lambda x, part=slice(low, high): x[part], marks)
-        shares[low] = Batch(_read(source, ids[low:high], high - low), *share)
+        share = jax.tree.map(lambda x, part=slice(low, high): x[part], origin)
+        shares[low] = _read(source, ids[low:high], share)
 
     def place(*leaves: np.ndarray) -> Array:
         by_start = dict(zip(shares, leaves, strict=True))

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jdp._data import frames, leaves
-from jdp._types import Array, Examples, Json, PyTree, PyTreeDef
+from jdp._types import Array, Example, Examples, Json, PyTree, PyTreeDef
 
 _LARGEST_SCAN = 2**30  # Bytes. Array data up to this size is digested whole.
 _CHUNK = 2**24  # Bytes that are digested at a time.
@@ -28,6 +28,9 @@ class Source(abc.ABC):
 
     holds_arrays = False
     """Whether the rows lie in arrays, so that reading all of them is cheap and repeatable."""
+
+    is_lazy = False
+    """Whether reading a row runs the user's code."""
 
     unit = "example"
     """What one row is."""
@@ -61,12 +64,12 @@ class Source(abc.ABC):
         """Some evenly spread positions and their rows: as many as cost next to nothing to read."""
         row_bytes = max(_row_bytes(self), 1)
         most = min(_DIGESTED_ROWS, _PROBED_BYTES // row_bytes) if self.holds_arrays else 0
-        positions = _spread(len(self), max(most, _PROBED_ROWS))
+        positions = spread(len(self), max(most, _PROBED_ROWS))
         return positions, self.take(positions)
 
     def glimpse(self) -> bytes:
         """A hash of the rows that `probe` reads."""
-        return _hashed(self.probe()[1])
+        return hashed(self.probe()[1])
 
     def digest(self) -> str | None:
         """A hash of the values, or None if they differ from one reading to the next."""
@@ -140,6 +143,7 @@ class _Columns(Source):
     def __init__(self, structure: PyTreeDef, columns: Sequence[Source | None], length: int):
         self._structure, self._columns, self._length = structure, columns, length
         self.holds_arrays = all(column is None or column.holds_arrays for column in columns)
+        self.is_lazy = any(column is not None and column.is_lazy for column in columns)
 
     def __len__(self) -> int:
         return self._length
@@ -155,31 +159,50 @@ class _Columns(Source):
 class _Indexed(Source):
     """Reads one record at a time. A few records fix the shapes and dtypes of every batch."""
 
+    is_lazy = True
+
     def __init__(self, dataset: PyTree, name: str):
         self._dataset, self._name, self._length = dataset, name, len(dataset)
         if not self._length:
             raise ValueError(f"{name} has no records.")
-        self._probe = _stack(dataset, _spread(self._length, _PROBED_ROWS), name)
+        self._probe = _stack(dataset, spread(self._length, _PROBED_ROWS), name)
 
     def __len__(self) -> int:
         return self._length
 
     def probe(self) -> tuple[np.ndarray, Examples]:
-        return _spread(self._length, _PROBED_ROWS), self._probe
+        return spread(self._length, _PROBED_ROWS), self._probe
 
     def is_steady(self) -> bool:
-        before, deadline = _global_streams(), time.monotonic() + _REREADING_SECONDS
-        for _ in range(_REREADINGS):
-            if _hashed(self.take(self.probe()[0])) != _hashed(self._probe):
-                return False
-            if time.monotonic() > deadline:
-                break
-        return _global_streams() == before
+        return rereads_alike(self)
 
     def take(self, positions: np.ndarray) -> Examples:
         if not len(positions):
             return jax.tree.map(lambda leaf: leaf[:0].copy(), self._probe)
         return _stack(self._dataset, positions, self._name, self._probe)
+
+
+def rereads_alike(source: Source) -> bool:
+    """Whether the probed rows come out the same each time, with no draw from a shared stream."""
+    before, deadline = _global_streams(), time.monotonic() + _REREADING_SECONDS
+    positions, rows = source.probe()
+    for _ in range(_REREADINGS):
+        if hashed(source.take(positions)) != hashed(rows):
+            return False
+        if time.monotonic() > deadline:
+            break
+    return _global_streams() == before
+
+
+def record_at(dataset: PyTree, position: int, name: str) -> Example:
+    where = f"{name}[{position}]"
+    try:
+        return leaves.as_record(dataset[position], where)
+    except StopIteration as error:  # It would pass for the end of the batches.
+        raise RuntimeError(
+            f"Reading {where} raised StopIteration, as if an iterator inside the dataset had "
+            "run out. Every record must be readable by its position, any number of times."
+        ) from error
 
 
 def _wrap(data: object, name: str, size: int | None) -> Source | None:
@@ -221,13 +244,18 @@ def _wrap_leaf(data: object, name: str) -> Source:
     arrays = (np.ndarray, Array, str, bytes, *leaves.NUMBERS)
     if isinstance(data, arrays) or leaves.is_tensor(data) or frames.is_frame(data):
         return _Array(data, name)
+    check_indexable(data, name)
+    return _Indexed(data, name)
+
+
+def check_indexable(data: object, name: str) -> None:
     kind = type(data)
     if hasattr(kind, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass `{name}.toarray()` instead.")
     # PyTorch's and Hugging Face's streams have a `__getitem__` that does not return records.
     streams = any(base.__name__ == "IterableDataset" for base in kind.__mro__)
     if hasattr(kind, "__len__") and hasattr(kind, "__getitem__") and not streams:
-        return _Indexed(data, name)
+        return
     if isinstance(data, Iterable):
         fix = "its `.dataset`" if hasattr(data, "dataset") else "the data behind it"
         raise TypeError(
@@ -275,14 +303,7 @@ def _stack(dataset: PyTree, positions: Iterable[int], name: str, like: PyTree = 
     shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(like)]
     rows = []
     for position in map(int, positions):
-        where = f"{name}[{position}]"
-        try:
-            record = leaves.as_record(dataset[position], where)
-        except StopIteration as error:  # It would pass for the end of the batches.
-            raise RuntimeError(
-                f"Reading {where} raised StopIteration, as if an iterator inside the dataset had "
-                "run out. Every record must be readable by its position, any number of times."
-            ) from error
+        where, record = f"{name}[{position}]", record_at(dataset, position, name)
         row, found = jax.tree.flatten(record)
         if not row:
             raise ValueError(f"{where} holds no arrays: it is {record!r}. Remove such records.")
@@ -292,16 +313,17 @@ def _stack(dataset: PyTree, positions: Iterable[int], name: str, like: PyTree = 
             raise ValueError(f"{where} has the structure {found}, but {name}[0] has {structure}.")
         for index, (leaf, shape) in enumerate(zip(row, shapes, strict=True)):
             if leaf.shape != shape:
-                key = _keys(record)[index]
+                key = leaf_names(record)[index]
                 raise ValueError(
                     f"The records are ragged: {where}{key} has shape {leaf.shape}, but "
-                    f"{name}[0]{key} has {shape}. Pad or crop them to one shape."
+                    f"{name}[0]{key} has {shape}. Pad or crop them to one shape, or pass "
+                    "jdp.by_length(records, lengths=...)."
                 )
         rows.append(row)
 
     columns = [np.stack(column) for column in zip(*rows, strict=True)]
     dtypes = [_native(leaf.dtype) for leaf in jax.tree.leaves(columns if like is None else like)]
-    for key, column, dtype in zip(_keys(record), columns, dtypes, strict=True):
+    for key, column, dtype in zip(leaf_names(record), columns, dtypes, strict=True):
         leaves.check_range(column, f"{name}[...]{key}")
         if not np.can_cast(column.dtype, dtype, "same_kind" if dtype.kind == "f" else "safe"):
             raise TypeError(
@@ -312,7 +334,7 @@ def _stack(dataset: PyTree, positions: Iterable[int], name: str, like: PyTree = 
     return jax.tree.unflatten(found, typed)
 
 
-def _keys(tree: PyTree) -> list[str]:
+def leaf_names(tree: PyTree) -> list[str]:
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
@@ -334,7 +356,7 @@ def _as_jax_sees(array: np.ndarray) -> np.ndarray:
         return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
 
 
-def _hashed(rows: Examples) -> bytes:
+def hashed(rows: Examples) -> bytes:
     arrays = jax.tree.leaves(rows)
     return hashlib.sha256(b"".join(_as_jax_sees(x).tobytes() for x in arrays)).digest()
 
@@ -346,7 +368,7 @@ def _global_streams() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), own))
 
 
-def _spread(length: int, count: int) -> np.ndarray:
+def spread(length: int, count: int) -> np.ndarray:
     """Up to `count` evenly spaced positions, from the first to the last."""
     if length <= count:
         return np.arange(length)
@@ -356,7 +378,7 @@ def _spread(length: int, count: int) -> np.ndarray:
 def _digest(source: Source, count: int, chunk: int) -> str:
     """Hashes `count` evenly spaced rows leaf by leaf, so that `chunk` does not matter."""
     hashes = [hashlib.sha256() for _ in jax.tree.leaves(_empty(source))]
-    positions = _spread(len(source), count)
+    positions = spread(len(source), count)
     for start in range(0, len(positions), chunk):
         rows = jax.tree.leaves(source.take(positions[start : start + chunk]))
         for state, leaf in zip(hashes, rows, strict=True):

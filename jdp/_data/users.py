@@ -13,6 +13,7 @@ import numpy as np
 
 from jdp import _checks, _slips
 from jdp._data import leaves, sources
+from jdp._factored import padded
 from jdp._factored.batch import Records
 from jdp._types import PyTree
 
@@ -28,7 +29,7 @@ class Users(sources.Source):
 
     def __init__(self, records: sources.Source, owners: np.ndarray, max_records: int):
         self.max_records = max_records
-        self.holds_arrays = records.holds_arrays
+        self.holds_arrays, self.is_lazy = records.holds_arrays, records.is_lazy
         self._records = records
         self._order = np.argsort(owners, kind="stable")
         self._counts = np.bincount(owners)
@@ -41,14 +42,16 @@ class Users(sources.Source):
         return f"Users(max_records={self.max_records})"
 
     def take(self, positions: np.ndarray) -> Records:
-        """Each user's records. Spare slots repeat that user's first record, and are masked."""
+        """Each user's records. Spare and empty slots repeat that user's first, and are masked."""
         positions = np.asarray(positions, np.intp)
         slots = np.arange(self.max_records)
         mask = slots < self._counts[positions, None]
         rows = self._order[self._starts[positions, None] + slots * mask]
         distinct, index = np.unique(rows.ravel(), return_inverse=True)
-        index = index.reshape(rows.shape)
-        return Records(jax.tree.map(lambda leaf: leaf[index], self._records.take(distinct)), mask)
+        index, values = index.reshape(rows.shape), self._records.take(distinct)
+        mask &= np.broadcast_to(padded.is_filled(values), distinct.shape)[index]
+        index = np.where(mask, index, np.take_along_axis(index, mask.argmax(1)[:, None], 1))
+        return Records(jax.tree.map(lambda leaf: leaf[index], values), mask)
 
     def weights(self) -> tuple[np.ndarray, np.ndarray]:
         """The positions of the records that are used, and weights that sum to 1 for a user."""

@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec
 
 from jdp._factored import blocks, held, measure, mesh
 from jdp._factored.batch import Batch, counted
-from jdp._factored.nodes import PerExample, Slot, flatten, guard, shared_mask
+from jdp._factored.nodes import PerExample, Slot, flatten, guard, shared_mask, work_of
 from jdp._types import Array, DTypeLike, Examples, Grads, PyTree
 
 
@@ -42,6 +42,8 @@ def norms(grads: Grads) -> Array:
         Goodfellow, Efficient Per-Example Gradient Computations, arXiv:1510.01799.
     """
     nodes, _ = flatten(grads, "jdp.norms", PerExample)
+    if work := work_of(nodes, "jdp.norms"):
+        return work.for_rows(lambda own: norms([own[node._slot.place] for node in nodes]))
 
     def compute(nodes: list[PerExample]) -> Array:
         dtype = blocks.working_dtype(*(node._slot.dtype for node in nodes))
@@ -77,6 +79,9 @@ def to_dense(grads: Grads) -> Examples:
         [[3.0, 4.0], [0.0, 0.5]]
     """
     nodes, structure = flatten(grads, "jdp.to_dense", PerExample)
+    if work := work_of(nodes, "jdp.to_dense"):
+        dense = work.for_rows(lambda own: to_dense([own[node._slot.place] for node in nodes]))
+        return structure.unflatten(dense)
 
     def compute(nodes: list[PerExample]) -> list[Array]:
         dense = (blocks.expand(n._gradient, len(n._mask), n._slot.dtype) for n in nodes)

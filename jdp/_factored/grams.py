@@ -174,7 +174,8 @@ def _against(term: Term, layout: Layout, direction: Array, own: Array | None, un
     Each example may multiply the array by its `own` scales, which vary along one factor.
     """
     factors, dtype = [factor.swapaxes(0, 1) for factor in term], unit.accumulator
-    (varied,) = (own is not None and owners_along(layout, own.shape[1:])) or {None}
+    owners = set() if own is None else owners_along(layout, own.shape[1:])
+    (varied,) = owners or {-1}
     first = max(range(len(term)), key=lambda k: (is_index(term[k]), k != varied, layout.size(k), k))
     others = [k for k in range(len(term)) if k != first]
     window = split_window(direction, layout, [first, *others])

@@ -1,8 +1,9 @@
 """The pytree nodes that stand where a gradient tree would have arrays."""
 
+import abc
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, NoReturn, TypeVar, cast
 
 import jax
@@ -14,7 +15,7 @@ from jax.sharding import PartitionSpec
 from jdp._factored import mesh
 from jdp._factored.batch import Origin
 from jdp._factored.blocks import Gradient
-from jdp._types import Array, DTypeLike, Grads, Params, PyTreeDef
+from jdp._types import Array, DTypeLike, Grads, Params, PyTree, PyTreeDef
 
 _ADVICE = (
     "put jdp's privatize first in optax.chain, outside optax.masked and optax.multi_transform, "
@@ -54,6 +55,8 @@ class Slot(NamedTuple):
     spec: PartitionSpec
     views: int = 1
     """The number of random views behind each example, for the report."""
+    is_postponed: bool = False
+    """Whether the node holds no gradient, and the first parameter's has the `Work` to do."""
 
     @classmethod
     def of(cls, params: Params, views: int = 1) -> list["Slot"]:
@@ -67,6 +70,14 @@ class Readings(NamedTuple):
     mask: Array
     values: dict[str, Array]
     """[B] each: the loss, and the scalars in a dict that it returns beside it."""
+
+
+class Work(abc.ABC):
+    """Gradients of rows that differ in length. They are computed when their use is known."""
+
+    @abc.abstractmethod
+    def for_rows(self, function: Callable[[list["PerExample"]], PyTree]) -> PyTree:
+        """What a function of some rows' nodes, in the parameters' order, gives for every row."""
 
 
 class _Advising(type):
@@ -102,9 +113,11 @@ class PerExample(_NotAnArray):
     _origin: Origin | None
     _slot: Slot = dataclasses.field(metadata={"static": True})
     _readings: Readings | None = None
+    _work: Work | None = None
 
     def __repr__(self) -> str:
         form = "dense" if self._gradient.is_dense else "factored"
+        form = "by length" if self._slot.is_postponed else form
         return f"PerExample({form}, shape={self._gradient.shape})"
 
 
@@ -178,6 +191,18 @@ def flatten(grads: Grads, caller: str, *kinds: type[Kind]) -> tuple[list[Kind], 
     if len(shapes) > 1 or any(len(shape) != 1 for shape in shapes):
         raise ValueError(f"{caller} needs gradients of one batch, but got {sorted(shapes)} rows.")
     return nodes, structure
+
+
+def work_of(nodes: Sequence[Node], caller: str) -> Work | None:
+    """What remains to be done, if the nodes are of a batch whose rows differ in length."""
+    postponed = [node._slot.is_postponed for node in nodes]
+    works = [node._work for node in nodes if isinstance(node, PerExample) and node._work]
+    if any(postponed) and not (all(postponed) and len(works) == 1):
+        raise ValueError(
+            f"With data from jdp.by_length, {caller} needs the whole result of one call of "
+            "per_example_grad. Pass all of it, and pick leaves from what comes back."
+        )
+    return works[0] if works else None
 
 
 def shared_mask(nodes: list[PerExample]) -> Array:

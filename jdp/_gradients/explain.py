@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jdp._factored import padded
 from jdp._factored.blocks import Gradient, is_index
 from jdp._gradients import inputs, per_example
 from jdp._types import Examples, Key, Loss, Params
@@ -79,6 +80,7 @@ def explain(
     Args:
         loss, has_aux: As for `per_example_grad`.
         params, batch, key: As for the function that it returns. Only their shapes are read.
+            A batch of `by_length` is shown at its greatest length.
 
     Returns:
         An `Explanation`.
@@ -93,7 +95,9 @@ def explain(
     reasons: list[str] = []
 
     def gradients(params: Params, batch: Examples, key: Key | None) -> list[Gradient]:
-        result = per_example.compute(loss, has_aux, params, inputs.unpack(batch, key)[0])
+        result = per_example.compute(
+            loss, has_aux, params, padded.cut(inputs.unpack(batch, key)[0])
+        )
         reasons[:] = result.reasons.values()
         return list(result.gradients.values())
 

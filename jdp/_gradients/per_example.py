@@ -2,14 +2,18 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import jax
+import numpy as np
 
-from jdp._factored import mesh
+from jdp._factored import mesh, padded
+from jdp._factored.batch import Origin
+from jdp._factored.blocks import Gradient
 from jdp._factored.convert import zero_masked
-from jdp._factored.nodes import PerExample, Slot, assembled, guard
-from jdp._gradients import compat, inputs, losses, meshes, pack
+from jdp._factored.nodes import PerExample, Slot, Work, assembled, guard
+from jdp._gradients import compat, inputs, lengths, losses, meshes, pack
 from jdp._gradients.inputs import Rows
 from jdp._gradients.interpreter import interpret
 from jdp._gradients.layerwise import Finisher, Gradients, Request, Sums, joined, split_common
@@ -102,6 +106,71 @@ def compute(
         return run(meshes.without_explicit_axes(grad, params, rows.examples, rows.keys))
 
 
+def _nodes(result: Result, slots: list[Slot], origin: Origin | None) -> list[PerExample]:
+    mark = guard(len(result.mask))
+    return [PerExample(mark, result.gradients[s.place], result.mask, origin, s) for s in slots]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A loss, in a form that a pytree can compare and hash."""
+
+    loss: Loss
+    has_aux: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Postponed(Work):
+    """Factors for every length class at once would take the memory of the longest, many times."""
+
+    params: Params
+    rows: Rows
+    call: Call = dataclasses.field(metadata={"static": True})
+
+    def _each(self, function: Callable[[Result], PyTree]) -> PyTree:
+        def one_pass(rows: Rows) -> tuple[None, PyTree]:
+            return None, function(compute(self.call.loss, self.call.has_aux, self.params, rows))
+
+        return lengths.accumulate(one_pass, None, self.rows, None)[1]
+
+    def for_rows(self, function: Callable[[list[PerExample]], PyTree]) -> PyTree:
+        return self._each(lambda result: function(_nodes(result, Slot.of(self.params), None)))
+
+    def values(self) -> tuple[Array, PyTree]:
+        return self._each(lambda result: (result.values, result.aux))
+
+    def grads(self, origin: Origin | None) -> Grads:
+        leaves, structure = jax.tree.flatten(self.params)
+        mark, mask, nodes = guard(len(self.rows.mask)), self.rows.mask, []
+        for leaf, slot in zip(leaves, Slot.of(self.params), strict=True):
+            own = Gradient(np.shape(leaf)), mask, origin, slot._replace(is_postponed=True)
+            nodes.append(PerExample(mark, *own, _work=None if slot.place else self))
+        return jax.tree.unflatten(structure, nodes)
+
+
+def _function(call: Call, needs_values: bool) -> GradFunction:
+    loss, has_aux = call.loss, call.has_aux
+
+    def value_and_grad(params: Params, batch: Examples, *, key: Key | None = None) -> Grads:
+        inputs.check_params(params)
+        rows, origin = inputs.unpack(batch, key)
+        if padded.parts(rows):
+            work = Postponed(params, rows, call)
+            grads, (values, aux) = (
+                work.grads(origin),
+                work.values() if needs_values else (None, None),
+            )
+        else:
+            result = compute(loss, has_aux, params, rows)
+            values, aux, slots = result.values, result.aux, Slot.of(params, losses.view_count(loss))
+            readings = losses.readings(loss, rows._replace(mask=result.mask), values, aux)
+            grads = assembled(params, _nodes(result, slots, origin), readings)
+        return ((values, aux) if has_aux else values), grads
+
+    return value_and_grad
+
+
 def per_example_value_and_grad(loss: Loss, *, has_aux: bool = False) -> GradFunction:
     """Like `per_example_grad`, with each example's loss.
 
@@ -120,18 +189,7 @@ def per_example_value_and_grad(loss: Loss, *, has_aux: bool = False) -> GradFunc
         >>> print(losses)
         [7.  0.5]
     """
-
-    def value_and_grad(params: Params, batch: Examples, *, key: Key | None = None) -> Grads:
-        inputs.check_params(params)
-        rows, origin = inputs.unpack(batch, key)
-        result = compute(loss, has_aux, params, rows)
-        mark, slots = guard(len(result.mask)), Slot.of(params, losses.view_count(loss))
-        nodes = (PerExample(mark, result.gradients[s.place], result.mask, origin, s) for s in slots)
-        readings = losses.readings(loss, rows._replace(mask=result.mask), result.values, result.aux)
-        grads = assembled(params, nodes, readings)
-        return ((result.values, result.aux) if has_aux else result.values), grads
-
-    return value_and_grad
+    return _function(Call(loss, has_aux), True)
 
 
 def per_example_grad(loss: Loss, *, has_aux: bool = False) -> GradFunction:
@@ -163,7 +221,7 @@ def per_example_grad(loss: Loss, *, has_aux: bool = False) -> GradFunction:
         Li et al., on norms from Gram matrices, arXiv:2110.05679.
         Bu et al., on keeping the factors for the sum, arXiv:2210.00038.
     """
-    return without_value(per_example_value_and_grad(loss, has_aux=has_aux), has_aux)
+    return without_value(_function(Call(loss, has_aux), has_aux), has_aux)
 
 
 def without_value(value_and_grad: Function, has_aux: bool) -> Function:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
+from jdp._factored import padded
 from jdp._gradients import compat
 from jdp._keras import checks
 from jdp._types import Array, Example, Key, Loss, PyTree
@@ -25,7 +26,7 @@ class Fields(NamedTuple):
 
 def _fields(example: Example) -> Fields:
     """An example as a batch of one."""
-    batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], example)
+    batch = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], padded.without_masks(example))
     if isinstance(batch, tuple | list) and len(batch) > 3:
         raise ValueError(
             f"data has {len(batch)} parts, but must be x, (x, y) or (x, y, sample_weight). Put "

@@ -2,12 +2,13 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from jax.sharding import NamedSharding
+import jax
+from jax.sharding import NamedSharding, Sharding
 
-from jdp import _processes, _slips
-from jdp._data import loading
+from jdp import _checks, _processes, _slips
+from jdp._data import ahead, loading
 from jdp._data.sources import Source
 from jdp._factored.batch import Batch
 from jdp._privacy import stamps
@@ -25,17 +26,26 @@ _REORDERED = (
 )
 
 
-Load = Callable[[int], Batch]
-
-
 def check_data(settings: Settings, source: Source) -> None:
     settings.check_data("plan", source.unit, "data", len(source), "Make a plan for this data.")
 
 
 def loader(
-    account: Account, source: Source, state: OptState, sharding: NamedSharding | None, multiple: int
-) -> Load:
-    """Checks the data and the state, and returns a function from a step to its batch."""
+    account: Account,
+    source: Source,
+    state: OptState,
+    sharding: NamedSharding | None,
+    multiple: int,
+    readers: int | None = 0,
+    device: Sharding | None = None,
+) -> ahead.Ahead:
+    """Checks the data and the state, and returns a function from a step to its batch.
+
+    Without a `sharding`, batches are sent to `device` if there is one. A loop of the user's own
+    gives none, and may change its arrays between steps, so by default only a slow source is then
+    read ahead.
+    """
+    readers = None if readers is None else _checks.integer("readers", readers, minimum=0)
     mechanism, found = account.mechanism, on_host(state)
     plan, length = mechanism.fingerprint, len(source)
     _processes.check_same(plan=plan, secret=found.key, step=found.steps, length_of_data=length)
@@ -51,23 +61,27 @@ def loader(
             f"This state has taken all {found.steps} steps of the plan, so its budget is spent. "
             "One call of plan.batches covers every epoch: do not call it again for each."
         )
-    loading.check_source(source)
+    is_steady = loading.check_source(source)
+    if readers is None:
+        readers = ahead.threads_for(source) if is_steady else 0
+        readers = readers if readers > 1 or device else 0
     sampler, nonce = mechanism.sampler, NO_NONCE if found.fixed_secret else keys.agreed(2)
     sample = sampler.of_run(found.key, nonce, len(source))
 
-    def load(step: int) -> Batch:
+    def load(source: Source, step: int) -> Batch:
         ids = sample(step)
         rows = sampler.rows(len(ids), len(source), multiple)
         origin = stamps.mark(mechanism, found.key, step, nonce, ids, rows)
-        return loading.load(source, ids, origin, sharding)
+        batch = loading.load(source, ids, origin, sharding)
+        return jax.device_put(batch, device) if device and not sharding else batch
 
-    return load
+    return ahead.Ahead(load, source, mechanism.settings.steps, readers)
 
 
 class Batches(Iterator[Batch]):
     """The batches of the steps that remain, entered in the ledger. Its length is their number."""
 
-    def __init__(self, account: Account, source: Source, state: OptState, load: Load):
+    def __init__(self, account: Account, source: Source, state: OptState, load: ahead.Ahead):
         found, ledger = on_host(state), account.ledger
         if uncounted := ledger.uncounted(found, is_final=False).steps:
             _slips.flag(UNCOUNTED.format(steps=uncounted))
@@ -80,6 +94,7 @@ class Batches(Iterator[Batch]):
         self._follows_a_peek = ledger[found.key].was_only_peeked_at()
         self._loan = ledger.lend(found.key, range(found.steps, account.mechanism.settings.steps))
         weakref.finalize(self, self._loan.close)
+        weakref.finalize(self, load.close, wait=False)  # A reader's own thread may collect it.
 
     def __len__(self) -> int:
         return len(self._loan.steps) - self._loan.given
@@ -93,5 +108,7 @@ class Batches(Iterator[Batch]):
             self._sponsor.admit(self._first, follows_a_peek=self._follows_a_peek)
             self._sponsor = None
         batch = self._load(self._loan.steps[self._loan.given])
+        if len(self) == 1:
+            self._load.close()
         assert batch._origin is not None
         return batch.replace(_origin=dataclasses.replace(batch._origin, on_use=self._loan.give()))

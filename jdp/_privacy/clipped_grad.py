@@ -7,12 +7,14 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jdp import _checks
-from jdp._factored import mesh
+from jdp._factored import mesh, padded
+from jdp._factored.batch import Origin
 from jdp._factored.blocks import working_dtype
-from jdp._factored.nodes import Clipped, Slot, assembled, guard
-from jdp._gradients import inputs, losses, microbatches, per_example
+from jdp._factored.nodes import Clipped, Node, Slot, assembled, flatten, guard, work_of
+from jdp._gradients import inputs, lengths, losses, microbatches, per_example
 from jdp._gradients.inputs import Rows
 from jdp._gradients.layerwise import Gradients, Request, Sums
+from jdp._gradients.per_example import Call, Postponed
 from jdp._privacy import state as private_state
 from jdp._privacy.clipping import Clip, as_rule
 from jdp._privacy.clipping.clipped_sum import Clipper, Tally
@@ -29,6 +31,58 @@ def _bound(rule: Rule, groups: list[Group], state: OptState) -> Array:
             "the function as f(params, batch, state=opt_state)."
         )
     return jnp.asarray(private_state.find(state).bound)
+
+
+def _clipped(
+    call: Call,
+    rule: Rule,
+    size: int | None,
+    params: Params,
+    rows: Rows,
+    origin: Origin | None,
+    state: OptState,
+) -> tuple[tuple[Array, PyTree], Grads]:
+    loss, has_aux = call.loss, call.has_aux
+    leaves = jax.tree.leaves(params)
+    slots, groups = Slot.of(params, losses.view_count(loss)), groups_of(rule, params)
+    bound, dtype = _bound(rule, groups, state), working_dtype(*(slot.dtype for slot in slots))
+    clip = functools.partial(Clipper, rule, groups, dtype)
+    stacked = [group.members for group in groups if group.layers is not None]
+    request = Request(stacked, clip(0.0).layer, dtype) if stacked else None
+
+    def finish(own: Gradients, done: Sums, mask: Array, sizes: PyTree, bound: Array) -> PyTree:
+        sums, counts = clip(bound)(own, mask, sizes)
+        return [total for _, total in sorted((sums | done).items())], counts
+
+    def one_pass(rows: Rows) -> tuple[PyTree, PyTree]:
+        found = per_example.compute(loss, has_aux, params, rows, request)
+        specs = ([slot.spec for slot in slots], PartitionSpec())
+        args = found.gradients, found.sums, found.mask, found.sizes, bound
+        return mesh.automatically(finish, specs, *args), (found.values, found.aux)
+
+    accumulate: Function = lengths.accumulate if padded.parts(rows) else microbatches.accumulate
+    if padded.parts(rows) or (size is not None and size < len(rows.mask)):
+        counts = jnp.zeros(len(Tally._fields), jnp.float32)
+        zeros = [jnp.zeros_like(leaf, dtype) for leaf in leaves], counts
+        zeros = mesh.vary(zeros, mesh.varying_axes((rows, params)))
+        (sums, counts), (values, aux) = accumulate(one_pass, zeros, rows, size)
+    else:
+        (sums, counts), (values, aux) = one_pass(rows)
+
+    mark = guard()
+    nodes = (Clipped(mark, sums[s.place], bound, counts, origin, s, rule) for s in slots)
+    grads = assembled(params, nodes, losses.readings(loss, rows, values, aux))
+    return (values, aux), grads
+
+
+def settled(nodes: list[Node], rule: Rule, state: OptState) -> list[Node]:
+    """The nodes or, if their gradients are yet to be computed, those gradients' clipped sums."""
+    work = work_of(nodes, "privatize")
+    if not isinstance(work, Postponed):
+        return nodes
+    _, grads = _clipped(work.call, rule, None, work.params, work.rows, nodes[0]._origin, state)
+    sums, _ = flatten(grads, "privatize", Clipped)
+    return [sums[node._slot.place] for node in nodes]
 
 
 def clipped_value_and_grad(
@@ -56,41 +110,14 @@ def clipped_value_and_grad(
             f"microbatch_size must be an integer, but it is {microbatch_size!r}. Only jdp.fit "
             "takes 'auto', since it compiles the whole step."
         )
-    size = _checks.optional_integer("microbatch_size", microbatch_size)
+    size, call = _checks.optional_integer("microbatch_size", microbatch_size), Call(loss, has_aux)
 
     def value_and_grad(
         params: Params, batch: Examples, *, key: Key | None = None, state: OptState = None
     ) -> tuple[PyTree, Grads]:
         inputs.check_params(params)
         rows, origin = inputs.unpack(batch, key)
-        leaves = jax.tree.leaves(params)
-        slots, groups = Slot.of(params, losses.view_count(loss)), groups_of(rule, params)
-        bound, dtype = _bound(rule, groups, state), working_dtype(*(slot.dtype for slot in slots))
-        clip = functools.partial(Clipper, rule, groups, dtype)
-        stacked = [group.members for group in groups if group.layers is not None]
-        request = Request(stacked, clip(0.0).layer, dtype) if stacked else None
-
-        def finish(own: Gradients, done: Sums, mask: Array, sizes: PyTree, bound: Array) -> PyTree:
-            sums, counts = clip(bound)(own, mask, sizes)
-            return [total for _, total in sorted((sums | done).items())], counts
-
-        def one_pass(rows: Rows) -> tuple[PyTree, PyTree]:
-            found = per_example.compute(loss, has_aux, params, rows, request)
-            specs = ([slot.spec for slot in slots], PartitionSpec())
-            args = found.gradients, found.sums, found.mask, found.sizes, bound
-            return mesh.automatically(finish, specs, *args), (found.values, found.aux)
-
-        if size is None or size >= len(rows.mask):
-            (sums, counts), (values, aux) = one_pass(rows)
-        else:
-            counts = jnp.zeros(len(Tally._fields), jnp.float32)
-            zeros = [jnp.zeros_like(leaf, dtype) for leaf in leaves], counts
-            zeros = mesh.vary(zeros, mesh.varying_axes((rows, params)))
-            (sums, counts), (values, aux) = microbatches.accumulate(one_pass, zeros, rows, size)
-
-        mark = guard()
-        nodes = (Clipped(mark, sums[s.place], bound, counts, origin, s, rule) for s in slots)
-        grads = assembled(params, nodes, losses.readings(loss, rows, values, aux))
+        (values, aux), grads = _clipped(call, rule, size, params, rows, origin, state)
         return ((values, aux) if has_aux else values), grads
 
     return value_and_grad
@@ -106,7 +133,8 @@ def clipped_grad(
         clip: The same number or rule that `privatize` gets.
         microbatch_size: The most rows, over all devices, that are in memory at once. It changes
             neither the result nor the privacy. By default, the whole batch. Rows are shared out
-            evenly, and a microbatch that holds only padding is skipped.
+            evenly, and a microbatch that holds only padding is skipped. With `by_length`, it counts
+            rows of the greatest length, and shorter ones come in as many tokens.
         has_aux: Whether `loss` returns a pair of the loss and something else.
 
     Returns:

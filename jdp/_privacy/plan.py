@@ -243,6 +243,7 @@ class Plan(_Accounted):
         *,
         sharding: NamedSharding | None = None,
         multiple_of: int | None = None,
+        readers: int | None = None,
     ) -> batches.Batches:
         """The batches of the steps that remain, for all epochs.
 
@@ -253,6 +254,7 @@ class Plan(_Accounted):
                 default batches are NumPy arrays.
             multiple_of: Pads the number of rows to a multiple of this. The default divides evenly
                 over all devices.
+            readers: As for `fit`, except that by default only a slow dataset is read ahead.
 
         Returns:
             An iterator of `Batch`, with a length. It raises if the state has no step left.
@@ -266,7 +268,7 @@ class Plan(_Accounted):
         """
         source = sources.as_source(data, self.dataset_size)
         rows = loading.row_multiple(sharding, _checks.optional_integer("multiple_of", multiple_of))
-        load = batches.loader(self._account, source, state, sharding, rows)
+        load = batches.loader(self._account, source, state, sharding, rows, readers)
         return batches.Batches(self._account, source, state, load)
 
     def spent(self, state: OptState) -> float:

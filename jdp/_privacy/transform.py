@@ -17,6 +17,7 @@ from jdp._factored.blocks import working_dtype
 from jdp._factored.nodes import Clipped, Node, PerExample, shape_of, shared_mask
 from jdp._privacy import notes, stamps, wiring
 from jdp._privacy.account import Account
+from jdp._privacy.clipped_grad import settled
 from jdp._privacy.clipping import Clip, as_rule
 from jdp._privacy.clipping.clipped_sum import Clipper, Tally
 from jdp._privacy.clipping.rule import LARGEST, SMALLEST, Rule, groups, groups_of, total_bound
@@ -114,6 +115,7 @@ class _Release:
             state = state._replace(rule=state.rule | Note.SIDE_INPUT.value)
         if self.account:
             wiring.check_origin(nodes, self.account.mechanism.fingerprint)
+        nodes = settled(nodes, self.rule, state)
         axes = wiring.summed_axes(nodes, self.axis_name)
         if mesh.varying_axes(state.key):
             raise ValueError("Inside shard_map, the optimizer state must be replicated: use P().")

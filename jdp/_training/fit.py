@@ -77,6 +77,7 @@ def fit(
     progress: bool = True,
     mesh: Mesh | None = None,
     batch_axis: str | tuple[str, ...] | None = None,
+    readers: int | None = None,
 ) -> FitResult:
     """Trains a model with differential privacy, for all the steps of a plan.
 
@@ -100,7 +101,7 @@ def fit(
         microbatch_size: The most rows, over all devices, that are in memory at once. It changes
             neither the result nor the privacy. By default, the whole batch. "auto" takes the
             largest that fits, by the compiled step's memory and the device's, at the cost of a
-            few more compilations.
+            few more compilations. With `by_length`, it counts rows of the greatest length.
         checkpoint_dir: Saves the run here, and resumes the one that is here already. A finished
             run is returned without another step. Checkpoints hold the secret.
         checkpoint_every: The steps between saves. By default a tenth of the plan, or 1000 if that
@@ -116,6 +117,9 @@ def fit(
             that are split over it stay so, and the others are replicated.
         batch_axis: The axis or axes of the mesh that split the batch. By default the one named
             "data", "batch", "dp" or "fsdp", or else the first.
+        readers: The threads that read the next two batches while a step runs. By default one, or
+            16 for a dataset that a short trial finds slow, or none if it fails in threads. Pass 0
+            for a dataset that is not thread-safe, or that changes during the run.
 
     Returns:
         A `FitResult`, with the parameters and the report.
@@ -158,6 +162,7 @@ def fit(
         secret=secret,
         mesh=mesh,
         batch_axis=batch_axis,
+        readers=readers,
     )
     with run.opened(task, data, plan, options) as opened, contextlib.ExitStack() as stack:
         loop, may_stop = opened.loop, _processes.anywhere(callback is not None)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jdp._data.sources import Source
+from jdp._factored import padded
 from jdp._gradients import compat, losses
 from jdp._training import closures
 from jdp._training.dependence import Reading
@@ -35,7 +36,7 @@ def made_up(like: Examples, seed: int) -> Example:
         values = rng.uniform(0.05, 0.95, shape) if is_real else rng.random(shape) >= seed / 5
         return np.asarray(values).astype(dtype)
 
-    return jax.tree.map(one, like)
+    return jax.tree.map(one, padded.cut(like))
 
 
 def _ignores_records(program: compat.Program, params: Params, like: Examples, *key: Key) -> bool:

@@ -74,6 +74,7 @@ class Options:
     secret: Secret
     mesh: Mesh | None
     batch_axis: str | tuple[str, ...] | None
+    readers: int | None
 
     def save_every(self, plan: Plan) -> int:
         every = self.checkpoint_every
@@ -163,7 +164,10 @@ def opened(task: Task, data: object, plan: Plan, options: Options) -> Iterator[R
         )
         count, load = saved.step if saved else 0, None
         if count < plan.steps:
-            load = batches.loader(account, source, state, layout.batch_sharding, multiple)
+            where = layout.batch_sharding, multiple, options.readers, layout.replicated
+            load = stack.enter_context(
+                contextlib.closing(batches.loader(account, source, state, *where))
+            )
         loop = Loop(account, step, load, params, state, count, saved, save_every)
         del params, state  # Or the first copy would live as long as the run.
         yield Run(loop, findings.public)

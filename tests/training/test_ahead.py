@@ -1,0 +1,110 @@
+"""Reading ahead changes nothing but the time."""
+
+import gc
+import sqlite3
+import threading
+import time
+
+import chex
+import jax
+import numpy as np
+import pytest
+import tiny_run
+from tiny_run import X, Y
+
+
+class Slow:
+    def __init__(self):
+        self.threads, self.reads, self.broken, self.error = set(), 0, None, OSError
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        time.sleep(1e-3)
+        self.threads.add(threading.current_thread().name.partition("_")[0])
+        self.reads += 1
+        if index == self.broken:
+            raise self.error("The disk is gone.")
+        return X[index], Y[index]
+
+
+def readers():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("jdp-")]
+
+
+def batches(data, steps=12, **options):
+    plan = tiny_run.make_plan(steps=steps, batch_size=16)
+    return plan.batches(data, plan.privatize(1.0, secret=7).init(0.0), **options)
+
+
+def test_a_slow_dataset_is_read_by_threads_that_end_and_gives_the_same_bits():
+    data, alone = Slow(), Slow()
+    chex.assert_trees_all_equal(
+        tiny_run.fit(data=data).params, tiny_run.fit(data=alone, readers=0).params
+    )
+    assert "jdp-reader" in data.threads and alone.threads == {"MainThread"} and not readers()
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_an_error_comes_at_its_own_step_and_the_run_resumes_there(error, tmp_path):
+    plan, data, steps = tiny_run.make_plan(), Slow(), []
+    drawn = plan.batches(np.arange(64), plan.privatize(1.0, secret=7).init(0.0))
+    drawn = [set(batch.examples[batch.mask]) for batch in drawn]
+    data.error, broken = error, min(drawn[6].difference(*drawn[:6]))
+
+    def callback(progress):
+        steps.append(progress.step)
+        data.broken = broken if len(steps) <= 6 else None
+
+    options = {"data": data, "checkpoint_dir": tmp_path, "callback": callback}
+    with pytest.raises(error, match="The disk is gone"):
+        tiny_run.fit(**options)
+    assert steps == [1, 2, 3, 4, 5, 6] and not readers()
+    data.broken = None
+    chex.assert_trees_all_equal(tiny_run.fit(**options).params, tiny_run.fit().params)
+
+
+def test_only_two_batches_are_read_ahead_and_a_dropped_iterator_ends_its_threads():
+    sizes = [batch.mask.sum() for batch in batches(X)]
+    iterator = batches(data := Slow(), readers=1)
+    data.reads = 0
+    next(iterator)
+    iterator._load._pools[0].submit(int).result()
+    assert data.reads == sum(sizes[:3])
+    threads = readers()
+    del iterator
+    gc.collect()
+    for thread in threads:
+        thread.join(10)
+    assert threads and not readers()
+
+
+class Cursor(Slow):
+    """It seeks and then reads, as with one open file."""
+
+    def __getitem__(self, index):
+        self.place = index
+        time.sleep(1e-3)
+        return X[self.place], Y[self.place]
+
+
+class Database(Slow):
+    def __init__(self):
+        super().__init__()
+        self.connection = sqlite3.connect(":memory:")
+
+    def __getitem__(self, index):
+        return super().__getitem__(*self.connection.execute("select ?", [index]).fetchone())
+
+
+@pytest.mark.parametrize("kind", [Cursor, Database, Slow])
+def test_records_are_right_whether_or_not_a_dataset_bears_threads(kind):
+    chex.assert_trees_all_equal(list(batches(kind(), 3)), list(batches((X, Y), 3)))
+    assert not readers()
+
+
+def test_threads_keep_the_callers_precision():
+    with jax.enable_x64(True):
+        (batch,) = batches(X.astype(float), 1, readers=2)
+    assert batch.examples.dtype == np.float64
