@@ -22,7 +22,7 @@ import numpy as np
 import optax
 from contenders import against_non_private, non_private, warm_up, with_jdp
 from structured import BATCH_LOSSES, STRUCTURED
-from timing import COLUMNS, cells, compare, isolated, print_table, problem
+from timing import COLUMNS, Step, cells, compare, isolated, print_table, problem
 from workloads import WORKLOADS, Workload
 
 import jdp
@@ -32,6 +32,7 @@ from jdp._training import preflight
 VOCABULARY = 1024
 TOKENS_PER_BATCH = 4096
 LAYERS = [(256, 256, t) for t in (32, 64, 96)] + [(512, 2048, t) for t in (128, 256, 384)]
+MECHANISMS = {"blt": {"noise": "blt"}, "secure": {"secure": True}}
 RULES = {
     "PerLayer(1.0)": lambda: jdp.PerLayer(1.0),
     "Automatic()": lambda: jdp.Automatic(),
@@ -173,6 +174,53 @@ def rules(model: str, rule: str, seconds: float) -> dict[str, Any]:
     return {"cells": cells(compare(with_jdp(workload), build(workload), seconds))}
 
 
+def mechanisms(model: str, name: str, seconds: float) -> dict[str, Any]:
+    """A step under a plan, over one with independent noise from the default generator."""
+    loss, params, data = WORKLOADS[model]()
+    size = len(jax.tree.leaves(data)[0])
+
+    def build(**options: Any) -> Step:
+        shape = {"dataset_size": size, "batch_size": size, "steps": 1000}
+        plan = jdp.Plan(noise_multiplier=1, delta=1e-6, **shape, **options)
+        tx = optax.chain(plan.privatize(1.0), optax.sgd(1e-3))
+        grad, carry = jdp.per_example_grad(loss), [jax.tree.map(jnp.copy, params), tx.init(params)]
+        batches = plan.batches(data, carry[1], multiple_of=size)
+
+        @partial(jax.jit, donate_argnums=0)
+        def update(carry: Any, batch: jdp.Batch) -> Any:
+            updates, state = tx.update(grad(carry[0], batch), carry[1])
+            return [optax.apply_updates(carry[0], updates), state]
+
+        def run(steps: int) -> Any:
+            for batch in itertools.islice(batches, steps):
+                carry[:] = update(carry, batch)
+            return jax.block_until_ready(carry)
+
+        start = time.perf_counter()
+        run(1)
+        return Step(run, compile_seconds=time.perf_counter() - start)
+
+    return {"cells": cells(compare(build(), build(**MECHANISMS[name]), seconds))}
+
+
+def error(steps: int, epochs: int, epsilon: float, _: float) -> dict[str, Any]:
+    """The root mean square of the running sum's noise, measured on gradients of zero."""
+    row, width = [], 20_000
+    for options in ({}, {"bands": "auto", "max_bands": 64}, {"noise": "blt"}):
+        start, size = time.perf_counter(), steps // epochs
+        shape = {"dataset_size": size, "batch_size": 1, "steps": steps}
+        plan = jdp.Plan(epsilon=epsilon, delta=1e-5, **shape, **options)
+        seconds, tx = time.perf_counter() - start, plan.privatize(1.0, secret=0)
+        state, total, squares = tx.init(jnp.zeros(width)), np.zeros(width), []
+        update = jax.jit(tx.update)
+        for batch in plan.batches(np.zeros(size), state, multiple_of=16):
+            noise, state = update(jdp.from_dense(np.zeros((16, width), "f4"), batch=batch), state)
+            squares.append(np.mean(np.square(total := total + np.asarray(noise))))
+        copies = sum(map(len, state.history or ()))
+        row.append(f"{np.mean(squares) ** 0.5:.2f} ({copies} copies, {seconds:.0f} s)")
+    return {"cells": row}
+
+
 def sampling(size: int, seconds: float) -> dict[str, Any]:
     data = np.broadcast_to(np.float32(0), (10**9,))  # It takes no memory.
     plan = jdp.Plan(
@@ -259,6 +307,16 @@ def studies(models: Sequence[str]) -> dict[str, Study]:
         ),
         "grouped": Study(grouped, ["Batch", *COLUMNS], [(4,), (16,), (64,)]),
         "rules": Study(rules, ["Model", "Rule", *COLUMNS], list(itertools.product(models, RULES))),
+        "mechanisms": Study(
+            mechanisms,
+            ["Model", "Mechanism", *COLUMNS],
+            list(itertools.product(models, MECHANISMS)),
+        ),
+        "error": Study(
+            error,
+            ["Steps", "Epochs", "ε", "DP-SGD", "Bands", "BLT"],
+            [(1000, 10, epsilon) for epsilon in (1, 2, 8)],
+        ),
         "loop": Study(
             loop, ["Batch", "Step, ms", "Outside the compiled step, ms", "Share"], [(2048,)]
         ),

@@ -24,7 +24,7 @@ from text_records import read_records
 
 import jdp
 
-PADDING = -1
+PADDING, SHORTEST = -1, 8
 EVALUATION_BATCH, TIMING_BATCH = 16, 64
 
 
@@ -48,6 +48,15 @@ def tokenize(
         tokens = [end, *encode(record), end][: length + 1]
         row[: len(tokens)] = tokens
     return rows
+
+
+def without_padding(rows: np.ndarray, growth: int) -> Any:
+    """The records, each to be run at the least of a few public lengths that holds it."""
+    lengths = [rows.shape[1] - 1]
+    while growth > 1 and lengths[0] // growth >= SHORTEST:
+        lengths.insert(0, lengths[0] // growth)
+    records = [row[row != PADDING] for row in rows]
+    return jdp.by_length(records, lengths=[n + 1 for n in lengths], pad_value=PADDING)
 
 
 def surprise(model: gpt2.GPT2, variables: Any, row: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -145,7 +154,7 @@ def make_parser() -> argparse.ArgumentParser:
     option("--clip", float, 1.0, "the bound on one record's gradient norm")
     option("--steps", at_least(1), 16, "training steps")
     option("--batch-size", at_least(1), 64, "expected records in a step")
-    option("--microbatch-size", microbatch_size, "auto", "records in memory at once")
+    option("--microbatch-size", microbatch_size, "auto", "records of --length in memory at once")
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float32"],
@@ -153,6 +162,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="of the model's products",
     )
     option("--length", at_least(1), 24, "tokens kept from the start of each record")
+    option("--growth", at_least(1), 2, "from one length class to the next; 1 pads all to --length")
     option("--learning-rate", float, None, "Adam's (default: 5e-4, or 3e-3 with --lora)")
     option("--held-out", at_least(1), 256, "records to evaluate on, at most a fifth of all")
     option("--timing-rounds", at_least(0), 3, "of the comparison with non-private training")
@@ -232,9 +242,9 @@ def main(argv: Sequence[str] | None = None) -> Outcome:
     exact = model.clone(dtype=jnp.float32)
     before = perplexity(exact, frozen | trained, held_out)
     result = jdp.fit(
-        loss,
+        lambda trained, example: loss(trained, example[0]),  # Its padding is mask enough.
         trained,
-        train,
+        without_padding(train, args.growth),
         optimizer,
         plan,
         clip=args.clip,

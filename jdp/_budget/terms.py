@@ -20,6 +20,10 @@ from jdp._types import Json
 # The share of ε that is left unused, so that an accountant with a coarser grid finds it kept too.
 _MARGIN = 0.005
 _MOST_RUNS = 10_000
+_NOT_IN_A_SEARCH = {
+    "max_batch_size": "has no analysis of truncated batches",
+    "noise_schedule": "takes too long for many levels of noise",
+}
 
 
 class Request(NamedTuple):
@@ -62,11 +66,11 @@ class Request(NamedTuple):
         if kind and runs == 1:
             raise ValueError("With search, runs is the mean number of runs: give at least 2.")
         target = _checks.number("epsilon", epsilon), _checks.probability("delta", delta)
-        if kind and options.get("max_batch_size") is not None:
-            raise ValueError(
-                "A search is bounded in Rényi DP, which has no analysis of truncated batches. "
-                "Leave out max_batch_size, or search."
-            )
+        for name, reason in _NOT_IN_A_SEARCH.items():
+            if kind and options.get(name) is not None:
+                raise ValueError(
+                    f"A search is bounded in Rényi DP, which {reason}. Leave out {name}, or search."
+                )
         if kind and options.get("noise") == "auto":  # In a search, bins would not amplify.
             options = options | {"noise": "independent", "bands": "auto"}
         request = cls(*target, runs, statistics, kind, options)
@@ -120,9 +124,8 @@ class Request(NamedTuple):
                 raise
 
         terms = calibrated(settings)
-        return (
-            calibrated(self._settings(epsilon=terms.plan().epsilon)) if self._automatic else terms
-        )
+        each = max(terms.plan().epsilon, accountant.SMALLEST_EPSILON) if self._automatic else None
+        return calibrated(self._settings(epsilon=each)) if each else terms
 
 
 class Terms(NamedTuple):

@@ -38,6 +38,8 @@ def events(reports: Sequence[Report]) -> Iterator[Event]:
         if report.forks:  # Stretches cost the most if all but one are a single step long.
             yield from mechanism.stretch(report.uncounted_steps - report.forks + 1)
             yield from mechanism.stretch(1) * (report.forks - 1)
+        if report.forks and not mechanism.pools_forks:  # A budget does not say whose they are.
+            yield from mechanism.forks(1 + report.forks) * (min(report.runs, report.forks) - 1)
         if report.fixed_secret is not None:
             runs = branches.setdefault(settings, collections.Counter())
             runs[report.run] += bool(report.steps) + report.forks

@@ -91,8 +91,8 @@ class Plan(_Accounted):
         secure: Draws the noise and the samples from ChaCha20, with a 256-bit key.
         strategy: For "blt", the decays and then the weights of its buffers. By default they are
             optimised. Give a report's, to make its plan again under other library versions.
-        noise_schedule: A schedule, or a number for each step, that multiplies σ. A schedule that
-            is given as `noise_multiplier` is kept here.
+        noise_schedule: A schedule, or a number for each step, that multiplies σ. A plan keeps
+            any schedule here, as multiples of its least value, and that value in σ.
 
     Attributes:
         epsilon: The ε of the whole plan: at most the target and, below the thousands, within 1%.
@@ -187,10 +187,9 @@ class Plan(_Accounted):
             max_batch_size=_checks.optional_integer("max_batch_size", max_batch_size),
             secure=secure,
             strategy=None if strategy is None else buffers.checked(strategy),
-            noise_schedule=None
-            if noise_schedule is None
-            else choice.noise_levels(noise_schedule, steps),
         )
+        if noise_schedule is not None:
+            settings = choice.with_schedule(settings, noise_schedule)
         choice.check_truncation(settings)
         settings = choice.Wishes(epsilon, delta, bands, max_bands, max_copies).granted(settings)
         epsilon = accountant.bound(pick(settings).events(steps), delta).epsilon

@@ -9,6 +9,7 @@ import math
 import textwrap
 
 from jdp._privacy import curve
+from jdp._privacy.mechanisms.settings import Settings
 from jdp._types import Json
 
 _FORMAT = 1
@@ -198,7 +199,7 @@ class Report:
         )
         mean = self.batch_size
         if self.noise == "blt":  # Its bins are a whole number.
-            mean = round(self.dataset_size / math.ceil(self.dataset_size / mean))
+            mean = round(self.dataset_size / Settings.of(self).bins)
         scaled = ", times a schedule" * bool(self.noise_schedule)
         return [
             ("Unit", f"one {self.unit}, of {size}"),

@@ -57,10 +57,13 @@ class _Release:
     def _generator(self) -> Generator:
         return self.account.mechanism.generator if self.account else Threefry()
 
-    def _add(self, exact: Array, deviation: ArrayLike, draw: Array) -> Array:
-        is_secure = self.account and self.account.mechanism.settings.secure
+    def _add(self, step: Array, exact: Array, deviation: ArrayLike, draw: Array) -> Array:
+        settings = self.account.mechanism.settings if self.account else None
+        if settings and settings.noise_schedule:
+            levels = jnp.asarray(np.array(settings.noise_schedule), exact.dtype)
+            deviation = deviation * levels.at[step].get(mode="clip")
         noisy = exact + deviation * draw
-        return normal.coarse(noisy, deviation) if is_secure else noisy
+        return normal.coarse(noisy, deviation) if settings and settings.secure else noisy
 
     def shares(self) -> tuple[float, float]:
         """The gradient's noise multiplier, and the deviation of the noise on the votes."""
@@ -109,7 +112,7 @@ class _Release:
         state, meter = wiring.split_state(state, self.metrics)
         nodes, structure = wiring.nodes_of(updates, self.rule)
         wiring.check_wrappers()
-        wiring.check_history(nodes, state.history)
+        wiring.check_history(nodes, state, bool(self.account and self.account.mechanism.noise))
         if names := notes.side_inputs(extra):
             _slips.flag(f"update got {', '.join(f'{n}=' for n in names)}. {notes.SIDE_INPUT}")
             state = state._replace(rule=state.rule | Note.SIDE_INPUT.value)
@@ -140,11 +143,9 @@ class _Release:
             totals, counts = clip(dict(enumerate(n._gradient for n in rows)), shared_mask(rows))
             return [totals[place] for place in range(len(rows))], counts, bound
         summed = [node for node in nodes if isinstance(node, Clipped)]
-        if self.rule.varies:
-            return [node._total for node in summed], summed[0]._counts, summed[0]._bound
         # Whatever scales or adds the float leaves of these sums changes their bound too. They would
         # no longer keep to the one that the noise is for.
-        intact = (jnp.stack([node._bound for node in summed]) == np.float32(bound)).all()
+        intact = (jnp.stack([node._bound for node in summed]) == jnp.float32(bound)).all()
         return [jnp.where(intact, n._total, jnp.nan) for n in summed], summed[0]._counts, bound
 
     def _noise(
@@ -157,15 +158,11 @@ class _Release:
     ) -> tuple[list[Array], tuple[Array, ...]]:
         """Noise for a multiplier and a bound of one, and the next history if it keeps one."""
         plan = self.account.mechanism if self.account else None
-        generator, levels = self._generator, plan.settings.noise_schedule if plan else None
+        generator = self._generator
         key = generator.derive(state.key, Stream.NOISE, state.steps, nonce)
         if self.key is None:
             key = generator.apart(key, jax.lax.stop_gradient(like))
-        least = self.noise_multiplier * min(levels or [1])
-        white = normal.standard_normal(generator, key, like, least, layouts)
-        if levels:
-            level = jnp.asarray(np.array(levels, np.float32)).at[state.steps].get(mode="clip")
-            white = [level.astype(z.dtype) * z for z in white]
+        white = normal.standard_normal(generator, key, like, self.noise_multiplier, layouts)
         if not (plan and plan.noise) or state.strategy is None:
             return white, past
         step = functools.partial(plan.noise.shape, strategy=state.strategy, step=state.steps)
@@ -196,15 +193,14 @@ class _Release:
 
         if self.noise_multiplier:
             multiplier, vote_noise = self.shares()
+            add = functools.partial(self._add, state.steps)
             like = [*sums, *[votes] * self.rule.adapts, *sides]
             draws, past = self._noise(like, [*layouts, None, None], state, nonce, past)
             if self.metrics:
-                sides = [
-                    self._add(sides[0], self.metrics.deviation(self.noise_multiplier), draws.pop())
-                ]
-            votes = self._add(votes, vote_noise, draws.pop()) if self.rule.adapts else votes
+                sides = [add(sides[0], self.metrics.deviation(self.noise_multiplier), draws.pop())]
+            votes = add(votes, vote_noise, draws.pop()) if self.rule.adapts else votes
             std = jnp.asarray(multiplier * bound, sums[0].dtype)
-            sums = [self._add(total, std, z) for total, z in zip(sums, draws, strict=True)]
+            sums = [add(total, std, z) for total, z in zip(sums, draws, strict=True)]
         if self.rule.adapts:
             moved = self.rule.next_limit(jnp.asarray(bound), votes / self.batch_size + 0.5)
             bound = jnp.clip(moved, SMALLEST, LARGEST)

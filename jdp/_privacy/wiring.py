@@ -12,7 +12,7 @@ from jdp._factored.nodes import Clipped, Node, PerExample, flatten, shape_of
 from jdp._privacy.clipping.rule import Rule
 from jdp._privacy.metrics import Meter, Metrics
 from jdp._privacy.state import PrivatizeState
-from jdp._types import Array, AxisNames, Grads, OptState, PyTreeDef
+from jdp._types import AxisNames, Grads, OptState, PyTreeDef
 
 # These choose between an update and its raw input, which JAX would refuse only at great length.
 _CHOOSERS = ("apply_if_finite", "conditionally_mask", "conditionally_transform")
@@ -69,8 +69,14 @@ def check_wrappers() -> None:
             )
 
 
-def check_history(nodes: Sequence[Node], history: Sequence[Array] | None) -> None:
-    """Refuses other parameters than those whose past noise the state holds."""
+def check_history(nodes: Sequence[Node], state: PrivatizeState, is_needed: bool) -> None:
+    """Refuses a state without its past noise, or other parameters than that is for."""
+    history = state.history
+    if is_needed and (history is None or state.strategy is None):
+        raise ValueError(
+            "The plan's noise is correlated, but this state has no history or no strategy. Keep "
+            "and restore the whole state that init made."
+        )
     before, now = [past.shape[1:] for past in history or ()], list(map(shape_of, nodes))
     if history is not None and before != now:
         added, removed = Counter(now) - Counter(before), Counter(before) - Counter(now)

@@ -59,6 +59,13 @@ def test_a_record_is_one_row(folder):
     np.testing.assert_array_equal(rows, [[0, 5, 0, -1, -1], [0, 1, 2, 3, 4]])
 
 
+def test_records_are_run_at_a_few_lengths_and_keep_their_tokens(folder):
+    rows = finetune_lm.tokenize(["w4", "w1 " * 70], gpt2.load_tokenizer(str(folder)), 0, 64)
+    data = finetune_lm.without_padding(rows, 2)
+    assert data.lengths == (9, 17, 33, 65) and finetune_lm.without_padding(rows, 1).lengths == (65,)
+    np.testing.assert_array_equal(data.take([0, 1]).record, rows)
+
+
 @pytest.mark.slow
 def test_perplexity_weighs_tokens_equally_and_ignores_padding(folder):
     model, variables = gpt2.load(str(folder))

@@ -42,7 +42,7 @@ def test_each_record_keeps_one_uniform_secret_bin():
 def test_the_noise_has_the_strategys_covariance_and_hides_all_of_a_records_turns(batch_size):
     run, matrix = plan(batch_size=batch_size, noise_multiplier=1.0), toy.blt_matrix(STRATEGY, 20)
     sensitivity = np.linalg.norm(matrix @ turns(run), axis=0).max()
-    mean_batch = toy.SIZE / np.ceil(toy.SIZE / batch_size)
+    mean_batch = toy.SIZE / round(toy.SIZE / batch_size)
     white = matrix @ toy.noise_of(run, run.privatize(0.5, secret=0)) * mean_batch / 0.5
     np.testing.assert_allclose(np.cov(white / sensitivity), np.eye(20), atol=0.04)
     assert np.std(white) == pytest.approx(sensitivity, rel=0.005)
@@ -62,6 +62,22 @@ def test_a_run_resumes_exactly_from_two_copies():
     report = again.report(state)
     assert jdp.Report.from_json(report.to_json()) == report
     assert jdp.accounting.compose([report]) == report.epsilon == plan().epsilon
+
+
+@pytest.mark.parametrize("field", ["strategy", "history"])
+def test_a_state_without_what_the_noise_keeps_is_refused(field):
+    tx = plan().privatize(1.0)
+    state = tx.init(toy.PARAMS)
+    grads = toy.grad(toy.PARAMS, next(toy.batches(plan(), state)))
+    with pytest.raises(ValueError, match="no history or no strategy"):
+        tx.update(grads, state._replace(**{field: None}))
+
+
+def test_a_run_that_reaches_few_bins_costs_no_more_than_a_sample_of_them():
+    short = plan(dataset_size=10**7, batch_size=1, steps=100, delta=1e-10)
+    assert short.epsilon == pytest.approx(
+        toy.plan(dataset_size=10**5, batch_size=1, steps=1, delta=1e-10).epsilon
+    )
 
 
 def test_branches_pay_for_their_shared_bins():

@@ -36,6 +36,24 @@ def test_each_step_is_clipped_to_its_own_norm(accumulates):
         np.testing.assert_allclose(toy.flat(update), toy.clipped(rows, norm).sum(0), atol=1e-4)
 
 
+@pytest.mark.parametrize("clip", [FALLING, jdp.Adaptive(1.0)])
+def test_a_rescaled_sum_is_not_released_with_the_noise_of_the_old_one(clip):
+    tx = toy.private(clip)
+    grads = jax.jit(jdp.clipped_grad(toy.loss, clip))(
+        toy.PARAMS, toy.first(), state=tx.init(toy.PARAMS)
+    )
+    grads["w"] = jax.tree.map(lambda x: 10 * x if x.dtype == np.float32 else x, grads["w"])
+    assert np.isnan(toy.flat(toy.once(tx, grads))).all()
+
+
+def test_a_schedules_own_scale_does_not_matter_to_calibration():
+    plans = [
+        toy.plan(noise_multiplier=None, noise_schedule=scale * VALUES, epsilon=2)
+        for scale in (1e-6, 1e3)
+    ]
+    assert plans[0] == plans[1] and plans[0].epsilon > 1.98
+
+
 def test_the_noise_follows_both_schedules():
     plan = toy.plan(noise_multiplier=lambda step: [1.0, 3.0, 2.0, 1.0][step])
     expected = VALUES * [1, 3, 2, 1] / 8
@@ -46,7 +64,7 @@ def test_the_noise_follows_both_schedules():
 
 def test_each_step_is_charged_at_its_own_level_and_the_scale_is_calibrated():
     plan = toy.plan(noise_multiplier=FALLING, epsilon=2)
-    sigmas = plan.noise_multiplier * VALUES
+    sigmas = plan.noise_multiplier * VALUES / 0.5
     assert 1.98 < plan.epsilon <= 2 and plan.epsilon == pytest.approx(reference(sigmas), rel=2e-3)
     state = plan.privatize(1.0).init(toy.PARAMS)
     report = plan.report(state._replace(steps=state.steps + 3))
@@ -82,7 +100,9 @@ def test_a_budget_scales_a_schedule_and_can_be_stored(tmp_path):
     shape = {"dataset_size": 64, "batch_size": 8, "steps": 4, "epsilon": 3, "delta": 1e-5}
     budget = jdp.Budget(**shape, runs=2, statistics=0, noise_schedule=FALLING, path=tmp_path / "b")
     plan = pickle.loads(pickle.dumps(budget)).plan()
-    assert reference(np.tile(plan.noise_multiplier * VALUES, 2)) == pytest.approx(2.98, abs=0.02)
+    assert reference(np.tile(plan.noise_multiplier * VALUES / 0.5, 2)) == pytest.approx(
+        2.98, abs=0.02
+    )
 
 
 @pytest.mark.parametrize(

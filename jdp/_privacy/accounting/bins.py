@@ -46,11 +46,10 @@ def _grams(shifts: np.ndarray, bins: int) -> Iterator[tuple[float, np.ndarray]]:
     stride = -(-bins // _MOST_BINS)
     count, longer = divmod(bins, stride)
     size = count + bool(longer)
-    shifts = np.pad(shifts, (max(size * stride - len(shifts), 0), 0))
-    gram = np.zeros((size, size))
-    for lag in range(size):
+    gram, reached = np.zeros((size, size)), min(size, -(-len(shifts) // stride))
+    for lag in range(reached):
         totals = np.cumsum(shifts[: len(shifts) - lag * stride] * shifts[lag * stride :])
-        rows = np.arange(size - lag)
+        rows = np.arange(reached - lag)
         gram[rows, rows + lag] = gram[rows + lag, rows] = totals[-1 - rows * stride]
     gram += 1e-8 * gram[0, 0] * np.eye(size)  # It only tells more, and lets K be factored.
     yield 1 - longer * size / bins, gram[:count, :count]

@@ -119,7 +119,11 @@ class Bins(NamedTuple):
         return self.unamplified().shift
 
     def unamplified(self) -> Gaussian:
-        return Gaussian(1.0, 1 / float(np.linalg.norm(np.frombuffer(self.shifts))), self.steps)
+        """A bound that always holds. Only a bin whose turn never comes hides the example."""
+        shifts = np.frombuffer(self.shifts)
+        return Gaussian(
+            min(len(shifts) / self.bins, 1), 1 / float(np.linalg.norm(shifts)), self.steps
+        )
 
     def distribution(self) -> "Distribution":
         from jdp._privacy.accounting import bins

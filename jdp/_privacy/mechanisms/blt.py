@@ -19,13 +19,9 @@ _STAGES = 32  # A run in progress is charged up to the end of one of these.
 _SIMULATED = 0.05, 1e3  # Beyond these multipliers, float32 samples would prove nothing more.
 
 
-def _bins(settings: Settings) -> int:
-    """Rounded up, so that no record has more turns than the plan has epochs."""
-    return -(-settings.dataset_size // settings.batch_size)
-
-
 class Blt(Mechanism):
     noise: buffers.Buffers
+    pools_forks = False
 
     def __init__(self, settings: Settings):
         super().__init__(settings)
@@ -34,7 +30,7 @@ class Blt(Mechanism):
                 f"With noise='blt', steps must be at most {MOST_STEPS:,}, but it is "
                 f"{settings.steps:,}. Raise batch_size, or use bands."
             )
-        self._bins = _bins(settings)
+        self._bins = settings.bins
         self.mean_batch = settings.dataset_size / self._bins
         self.sampler = BallsInBins(self.generator, self._bins)
         self.noise = buffers.Buffers(settings.strategy or (0, 0), settings.steps, self._bins)
@@ -78,7 +74,7 @@ def with_strategy(settings: Settings, delta: float, copies: int) -> Settings:
     is_simulated = delta >= accountant.SMALLEST_SIMULATED_DELTA
     is_simulated &= _SIMULATED[0] <= sigma <= _SIMULATED[1]
     near = 2 ** (round(2 * math.log2(sigma)) / 2) if is_simulated else math.inf
-    found = buffers.optimised(settings.steps, _bins(settings), min(copies, 2), near, delta)
+    found = buffers.optimised(settings.steps, settings.bins, min(copies, 2), near, delta)
     return settings._replace(strategy=found)
 
 
@@ -90,7 +86,7 @@ def tuned(settings: Settings, epsilon: float, delta: float, copies: int) -> Sett
     if delta >= accountant.SMALLEST_SIMULATED_DELTA and _SIMULATED[0] <= sigma <= _SIMULATED[1]:
         guess = Blt(with_strategy(settings._replace(noise_multiplier=0), delta, copies))
         spent = bins.estimate(
-            guess.noise.shifts(settings.steps) / sigma, _bins(settings), 2**17, delta
+            guess.noise.shifts(settings.steps) / sigma, settings.bins, 2**17, delta
         )
         sigma *= min(max(spent / epsilon, 0.1), 1)
     settings = with_strategy(settings._replace(noise_multiplier=sigma), delta, copies)

@@ -47,9 +47,10 @@ class Buffers(Noise):
 
     def _response(self, steps: int) -> np.ndarray:
         """The sum of C's columns 0, b, 2b... Any other bin's is the same, later and so shorter."""
-        length = -(-steps // self._bins) * self._bins
+        period = min(self._bins, steps)
+        length = -(-steps // period) * period
         column = np.append(1, self._weights @ self._decays[:, None] ** np.arange(length - 1))
-        return column.reshape(-1, self._bins).cumsum(0).ravel()[:steps]
+        return column.reshape(-1, period).cumsum(0).ravel()[:steps]
 
     def shifts(self, steps: int) -> np.ndarray:
         return self._response(steps) / self.sensitivity

@@ -15,6 +15,8 @@ from jdp._privacy.mechanisms.banded import best_bands
 from jdp._privacy.mechanisms.mechanism import calibrated, pick
 from jdp._privacy.mechanisms.settings import Settings
 
+_WIDEST = 1e9
+
 
 def _tabulated(name: str, schedule: object, steps: int) -> np.ndarray:
     """A schedule's value at each step, from a function of the step or a sequence."""
@@ -34,15 +36,22 @@ def _tabulated(name: str, schedule: object, steps: int) -> np.ndarray:
     return values
 
 
-def noise_levels(schedule: object, steps: int) -> tuple[float, ...]:
-    """A noise schedule's values, with few enough digits to store."""
-    values = _tabulated("A noise schedule", schedule, steps)
+def with_schedule(settings: Settings, schedule: object) -> Settings:
+    """The settings with a schedule's values as multiples of its least, which goes into σ."""
+    values = _tabulated("A noise schedule", schedule, settings.steps)
     if len(bad := np.flatnonzero(~((values > 0) & (values < np.inf)))):
         raise ValueError(
             f"A noise schedule must stay above zero and finite, but at step {bad[0]} it is "
             f"{values[bad[0]]}. Give it a positive end_value or alpha."
         )
-    return tuple(float(f"{value:.6g}") for value in values)
+    if (ratio := values.max() / values.min()) > _WIDEST:
+        raise ValueError(
+            f"A noise schedule's greatest value must be at most {_WIDEST:g} times its least, but "
+            f"it is {ratio:.3g} times. Give it a higher end_value or alpha."
+        )
+    levels = tuple(float(f"{value:.6g}") for value in values / values.min())
+    sigma = settings.noise_multiplier * float(f"{values.min():.6g}")
+    return settings._replace(noise_multiplier=sigma, noise_schedule=levels)
 
 
 def check_clip_schedule(schedule: object, steps: int) -> None:

@@ -53,7 +53,7 @@ class Independent(Mechanism):
         return list(map(self._event, counts.tolist(), levels.tolist()))
 
     def stretch(self, steps: int) -> list[Event]:
-        return [self._event(steps, min(self.settings.noise_schedule or [1.0]))]
+        return [self._event(steps)]  # σ is a schedule's least multiplier.
 
     def error(self) -> float:
         return (self.settings.steps + 1) / 2

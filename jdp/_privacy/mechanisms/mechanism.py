@@ -62,6 +62,9 @@ class Mechanism(abc.ABC):
     description: tuple[str, ...] = ()
     """What the report says of it, besides its sampler."""
 
+    pools_forks: ClassVar[bool] = True
+    """Whether forks that are spread over several runs cost no more than if all were of one."""
+
     def __init__(self, settings: Settings):
         self.settings, self.generator = settings, ChaCha20() if settings.secure else Threefry()
         # Stored states hold a hash of this text, so it must never change.

@@ -22,7 +22,7 @@ class Settings(NamedTuple):
     strategy: tuple[float, ...] | None = None
     """For BLT noise, each buffer's decay and then each buffer's weight."""
     noise_schedule: tuple[float, ...] | None = None
-    """What each step's noise is multiplied by."""
+    """What each step's noise is multiplied by. The least is 1."""
 
     @classmethod
     def of(cls, owner: object) -> "Settings":
@@ -32,6 +32,11 @@ class Settings(NamedTuple):
     def from_json(cls, stored: Json) -> "Settings":
         fields: Json = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
         return cls(**fields)
+
+    @property
+    def bins(self) -> int:
+        """The steps of one pass over the data, to the nearest whole number."""
+        return (2 * self.dataset_size + self.batch_size) // (2 * self.batch_size)
 
     @property
     def options(self) -> dict[str, object]:
