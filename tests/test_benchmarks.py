@@ -168,7 +168,14 @@ def test_partial_runs_merge_into_one_table_file_and_chart(tmp_path, capsys):
     assert "other hardware" in capsys.readouterr().err
 
 
-SMALL = {"loop": (8,), "microbatches": (8,), "sequence": (8, 2), "depth": (1,), "batch": ("cnn", 8)}
+SMALL = {
+    "loop": (8,),
+    "microbatches": (8,),
+    "sequence": (8, 2),
+    "depth": (1,),
+    "batch": ("cnn", 8),
+    "error": (8, 2, 8),
+}
 
 
 @pytest.mark.exhaustive

@@ -86,6 +86,26 @@ def test_many_positions_that_nearly_cancel():
     assert reference.factored(dense_layer, w, jax.tree.map(lambda x: x[None], example))
 
 
+def normalised(w, example):
+    return dense_layer(w / jnp.linalg.norm(w, axis=0, keepdims=True), example)
+
+
+def masked(w, example):
+    return dense_layer(jnp.where(np.tri(16, dtype=bool), w, 0), example)
+
+
+@pytest.mark.parametrize("loss", [normalised, masked])
+def test_normalised_and_masked_weights_keep_to_the_bound(loss):
+    """An input along the columns, or under the mask, has a gradient that nearly cancels."""
+    for seed, gap in enumerate(10.0 ** -np.arange(0, 8, 0.5)):
+        a, g = 1e5 * floats(seed, 1, 16), 1e5 * floats(seed + 99, 1, 16)
+        w = np.float32(a.T / 1e5 + gap * floats(seed + 50, 16, 16))
+        if loss is masked:
+            a[:, 8:], g[:, :8] = gap * a[:, 8:], gap * g[:, :8]
+        assert 0 < moved(loss, w, (a, g))[1] <= SLACK
+    assert reference.factored(loss, w, (a[None], g[None]))
+
+
 def test_a_product_that_nearly_cancels_weight_decay():
     for seed, gap in enumerate(10.0 ** -np.arange(0, 8, 0.5)):
         a, g = 1e3 * floats(seed, 1, 16), 1e3 * floats(seed + 99, 1, 16)

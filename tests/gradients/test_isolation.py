@@ -70,6 +70,30 @@ def test_a_bad_example_leaves_the_others_alone(loss, kernel):
         reference.assert_close(step(broken), expected)
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_a_bad_example_leaves_other_experts_and_branches_alone(bad):
+    rng = np.random.default_rng(0)
+    w, x = (rng.normal(size=shape).astype(np.float32) for shape in [(4, 16, 16), (24, 3, 16)])
+    clean = rows_and_sum(w, x.copy(), np.arange(24) > 0)
+    x[0] = bad
+    (rows, total), (expected, expected_total) = rows_and_sum(w, x, np.ones(24, bool)), clean
+    np.testing.assert_allclose(rows[1:], expected[1:], rtol=1e-5, atol=1e-5)
+    assert np.linalg.norm(total - expected_total) <= 1.001
+
+
+def routed(w, x):
+    chosen = x[:, :4].argmax(1)
+    h = lax.ragged_dot(x[jnp.argsort(chosen)], w, jnp.bincount(chosen, length=4))
+    return lax.switch(chosen[0], [lambda h, k=k: jnp.sum(jnp.sin(h @ w[k])) for k in range(4)], h)
+
+
+@jax.jit
+def rows_and_sum(w, x, mask):
+    tx = jdp.privatize(clip=1.0, noise_multiplier=0, expected_batch_size=1, secret=0)
+    grads = jdp.per_example_grad(routed)(w, jdp.Batch(x, mask))
+    return jdp.to_dense(grads), tx.update(grads, tx.init(w))[0]
+
+
 def test_a_mapped_loop_around_one_of_equinox():
     kernel = floats(0, 3, 3, 2, 4) / 10
 

@@ -131,6 +131,21 @@ def test_several_inputs_and_outputs_with_weights_lora_and_frozen_layers():
     reference.assert_close(*([v.value for v in m.non_trainable_weights] for m in (model, twin)))
 
 
+@pytest.mark.slow
+def test_records_of_different_lengths_train_as_padded_ones_do():
+    def trained(x):
+        keras.utils.set_random_seed(0)
+        body = [layers.Embedding(50, 4, mask_zero=True), layers.GlobalAveragePooling1D()]
+        model = keras.Sequential([keras.Input((None,), dtype="int32"), *body, layers.Dense(3)])
+        model.compile(keras.optimizers.SGD(RATE), CLASSIFY)
+        plan = jdp.Plan(dataset_size=N, batch_size=N, steps=1, noise_multiplier=1, delta=1e-5)
+        jdp.keras.fit(model, (x, LABELS), plan, clip=0.1, secret=0, verbose=0)
+        return model.get_weights()
+
+    data = jdp.by_length([row[row > 0] for row in TOKENS], lengths=(2, 4))
+    reference.assert_close(trained(data), trained(TOKENS), 1e-5)
+
+
 def test_class_weights_and_a_mixed_policy():
     def make():
         first = layers.Dense(32, "tanh", dtype="mixed_float16")

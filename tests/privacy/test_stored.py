@@ -1,5 +1,6 @@
-"""What users stored with the first release still opens. Never regenerate these files."""
+"""What users stored with any release still opens. Never regenerate these files."""
 
+import dataclasses
 import pickle
 import shutil
 from pathlib import Path
@@ -20,10 +21,9 @@ DATA = np.linspace(-1, 1, 300, dtype=np.float32).reshape(100, 3)
 PARAMS = {"w": np.zeros(3, np.float32)}
 
 
-def new_plan():
-    return jdp.Plan(
-        dataset_size=100, batch_size=10, steps=4, noise_multiplier=1.5, delta=1e-5, bands=2
-    )
+def new_plan(**changes):
+    shape = {"dataset_size": 100, "batch_size": 10, "steps": 4, "bands": 2}
+    return jdp.Plan(noise_multiplier=1.5, delta=1e-5, **shape | changes)
 
 
 def optimizer(plan):
@@ -94,3 +94,23 @@ def test_a_stored_run_under_each_rule_resumes_to_its_stored_result(name, tmp_pat
 
 def test_a_stored_audit_opens():
     assert "Audit passed" in str(pickle.loads((RULES / "audit.pickle").read_bytes()))
+
+
+MECHANISMS = {
+    "blt": {"noise": "blt", "strategy": (0.9, 0.4, 0.3, 0.2), "secure": True},
+    "schedule": {"max_batch_size": 10, "noise_schedule": (3, 2, 2, 1), "secure": True},
+}
+
+
+@pytest.mark.filterwarnings("ignore:The plan has secure=True")
+@pytest.mark.parametrize("name", MECHANISMS)
+def test_a_stored_secure_run_keeps_its_batches_and_its_noise(name):
+    stored = pickle.loads((STORED.with_name("stored-1-mechanisms") / f"{name}.pickle").read_bytes())
+    plan, report = stored["plan"], jdp.Report.from_json(stored["report"])
+    assert plan == new_plan(bands=1, **MECHANISMS[name])
+    update, state = advance(plan, stored["state"], 1)
+    np.testing.assert_allclose(update, stored["next update"], atol=1e-3)
+    assert plan.report(state).steps == report.steps + 1 == 3
+    assert jdp.accounting.compose([dataclasses.replace(report, warnings=())]) == pytest.approx(
+        report.epsilon, rel=0.02
+    )

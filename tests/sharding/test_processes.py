@@ -83,6 +83,12 @@ def test_with_a_secret_they_match_one_process(trained):
         np.testing.assert_allclose(found["loop with secret"], expected, atol=1e-5)
 
 
+def test_records_of_different_lengths_under_a_secure_blt_plan_match_one_process(trained):
+    assert [found["by length"] for found in findings(trained)] == pytest.approx(
+        [worker.fit_by_length()] * 2, abs=1e-5
+    )
+
+
 def test_each_process_reads_only_its_own_rows(trained):
     first, second = findings(trained)
     state = worker.FULL.privatize(2.0, secret=7).init(worker.PARAMS)

@@ -78,6 +78,20 @@ def own_loop(secret=None, init=lambda tx, params: tx.init(params), plan=PLAN, da
     return flat(params)
 
 
+def fit_by_length():
+    """With read-ahead, BLT noise and ChaCha20, and other lengths in each process's rows."""
+    plan = jdp.Plan(**SHAPE, noise_multiplier=1.0, noise="blt", strategy=(0.5, 0.3), secure=True)
+    data = jdp.by_length([np.ones(i // 12, "f4") for i in range(96)], lengths=(2, 8))
+
+    def loss(w, example):
+        return (w * example[0].sum() - 1) ** 2
+
+    with warnings.catch_warnings(action="ignore"):
+        return float(
+            jdp.fit(loss, 0.0, data, OPTIMIZER, plan, clip=2.0, secret=7, progress=False).params
+        )
+
+
 def error_of(function, **options):
     try:
         function(**options)
@@ -112,7 +126,7 @@ def train():
         under_mesh = [np.asarray(f(placed).key).tolist() for f in (init, init.__wrapped__)]
 
     source, state = Watched([]), FULL.privatize(2.0, secret=7).init(PARAMS)
-    batches = FULL.batches(source, state, sharding=NamedSharding(mesh, P("data")))
+    batches = FULL.batches(source, state, sharding=NamedSharding(mesh, P("data")), readers=0)
     source.read.clear()
     own_rows = sum(int(shard.data.sum()) for shard in next(batches).mask.addressable_shards)
     return {
@@ -124,6 +138,7 @@ def train():
         + under_mesh,
         "fit with secret": flat(fit(placed, secret=7, progress=False).params),
         "loop with secret": own_loop(secret=7),
+        "by length": fit_by_length(),
         "read": source.read,
         "own rows": own_rows,
         "shards": warnings_of(jax.tree.map(lambda x: np.roll(x, jax.process_index(), 0), DATA)),
