@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jdp import _checks, _processes, _slips
+from jdp import _checks, _processes
 from jdp._data import sources
 from jdp._privacy.clipping import Clip
 from jdp._privacy.metrics import SHARES, Bounds, Metrics
 from jdp._privacy.plan import Plan
-from jdp._training import closures, preflight, run
+from jdp._training import preflight, run
 from jdp._types import Secret
 
 try:
@@ -26,15 +26,10 @@ except ModuleNotFoundError as error:
         "backend. Set os.environ['KERAS_BACKEND'] = 'jax' before Keras is first imported."
     ) from error
 
-from jdp._keras import checks, epochs, optimizer
+from jdp._keras import checks, epochs, optimizer, validation
 from jdp._keras.objective import Objective
 
 __all__ = ["fit"]
-
-_PRIVATE_VALIDATION = (
-    "validation_data holds the training data. Its scores have no noise, so ε covers neither them "
-    "nor what callbacks do with them. Validate on public data, or pass metrics for a noisy loss."
-)
 
 
 def fit(
@@ -110,7 +105,10 @@ def fit(
     rows = _checks.optional_integer("validation_batch_size", validation_batch_size)
     if sample_weight is not None:
         if not (isinstance(data, tuple | list) and len(data) == 2):
-            raise ValueError("With sample_weight, data must be a pair (x, y).")
+            raise ValueError(
+                "With sample_weight, data must be a pair (x, y). For data in any other form, put "
+                "each weight in its record, as (x, y, sample_weight)."
+            )
         data = (*data, sample_weight)
     source = sources.as_source(data, plan.dataset_size)
     like = preflight.made_up(source.records.take(np.zeros(0, np.intp)), 0)
@@ -119,11 +117,8 @@ def fit(
     objective = Objective(model, like, plan.batch_size, class_weight, names)
     checks.optimizer(own := optimizer.own(model), model)
 
-    held_out = [
-        x for x in jax.tree.leaves(validation_data) if isinstance(x, np.ndarray | jax.Array)
-    ]
-    slips = [_PRIVATE_VALIDATION] * closures.holds_data(held_out, data)
-    _slips.flag(*slips)
+    slips = validation.check(validation_data, data, source)
+    validation_data = validation.readable(validation_data)
     task = run.Task(
         loss_with=objective.loss_with,
         frozen=[variable.value for variable in objective.frozen],

@@ -1,7 +1,6 @@
 """Reads the next batches while this one trains, with threads for a slow `__getitem__`."""
 
 import contextvars
-import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,9 +14,9 @@ from jdp._factored.batch import Batch
 from jdp._types import Examples
 
 _DEPTH = 2  # Batches that are read before they are due.
-_THREADS = 16
+_THREADS = 32
 _MOST_ROWS = 8  # That a thread reads at a time. Closing waits for no more.
-_ROUNDS = 4  # Readings of each probed row, at once, by which a dataset shows that it bears threads.
+_ROUNDS = 8  # Readings of each probed row, at once, by which a dataset shows that it bears threads.
 _SLOW_SECONDS = 5e-5  # For a row that is quicker than this, a thread costs more than it saves.
 
 
@@ -32,10 +31,8 @@ def _like_here(function: Callable[..., Examples]) -> Callable[..., Examples]:
     return call
 
 
-def threads_for(source: Source) -> int:
-    """How many threads a steady source gains from: none, if they change or break its records."""
-    if not source.is_lazy:
-        return 1
+def is_worth_threads(source: Source) -> bool:
+    """Whether a steady source is slow, and comes through a short trial of threads unchanged."""
     source = source.records
     rows = np.split(positions := source.probe()[0], len(positions))
     start, busy = time.perf_counter(), time.thread_time()
@@ -46,56 +43,78 @@ def threads_for(source: Source) -> int:
         with ThreadPoolExecutor(_THREADS, "jdp-probe") as pool:
             found = list(map(sources.hashed, pool.map(_like_here(source.take), rows * _ROUNDS)))
     except Exception:  # Whatever the user's code raises, as SQLite does in another thread.
-        return 0
-    if found != expected * _ROUNDS:
-        return 0
+        return False
     gains = busy < alone / 2 or time.perf_counter() - start < alone * _ROUNDS / 1.5
-    return _THREADS if gains and alone > _SLOW_SECONDS * len(rows) else 1
+    return found == expected * _ROUNDS and gains and alone > _SLOW_SECONDS * len(rows)
+
+
+class _Race(Exception):
+    """Two readings of one record differed."""
 
 
 class _Threaded(Source):
-    """Reads parts of a batch at once. An error is that of the first bad record, as without."""
+    """Reads parts of a batch at once. An error is that of the first bad record, as without.
 
-    def __init__(self, source: Source, threads: int):
-        self._source, self._threads = source, threads
-        self.pool = ThreadPoolExecutor(threads, "jdp-reader")
+    No trial can prove a dataset thread-safe, and a race would put one record in another's row. So
+    unless the user vouches for it, each row is read twice, beside other rows each time.
+    """
+
+    def __init__(self, source: Source, threads: int | None):
+        self._source, self._threads, self._is_trusted = source, threads or _THREADS, bool(threads)
+        self.pool = ThreadPoolExecutor(self._threads, "jdp-reader")
 
     def __len__(self) -> int:
         return len(self._source)
 
-    def take(self, positions: np.ndarray) -> Examples:
+    def _read(self, positions: np.ndarray) -> Examples:
         count = min(max(self._threads, -(-len(positions) // _MOST_ROWS)), max(len(positions), 1))
         parts = self.pool.map(_like_here(self._source.take), np.array_split(positions, count))
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+    def take(self, positions: np.ndarray) -> Examples:
+        rows = self._read(positions)
+        if not self._is_trusted:
+            order = np.random.default_rng().permutation(len(positions))
+            expected = jax.tree.map(lambda leaf: leaf[order], rows)
+            if sources.hashed(self._read(positions[order])) != sources.hashed(expected):
+                raise _Race
+        return rows
 
 
 class Ahead:
     """Gives each step's batch, and meanwhile reads those of the next steps before `end`.
 
-    Nothing shows of a batch before it is asked for, not even an error in reading it.
+    Nothing shows of a batch before it is asked for, not even an error in reading it. With `threads`
+    of None, threads are on trial: after one race, everything is read when it is due.
     """
 
     def __init__(
-        self, load: Callable[[Source, int], Batch], source: Source, end: int, threads: int
+        self, load: Callable[[Source, int], Batch], source: Source, end: int, threads: int | None
     ):
-        self._pools = [ThreadPoolExecutor(1, "jdp-ahead")] if threads else []
-        if threads > 1:
-            source = _Threaded(source, threads)
-            self._pools.append(source.pool)
-        self._load, self._end = functools.partial(load, source), end
+        self._load, self._source, self._shared, self._end = load, source, source, end
+        self._pools = [] if threads == 0 else [ThreadPoolExecutor(1, "jdp-ahead")]
+        if self._pools and source.is_lazy:
+            self._shared = _Threaded(source, threads)
+            self._pools.append(self._shared.pool)
         self._started: dict[int, Future[Batch]] = {}
 
     def __call__(self, step: int) -> Batch:
         if not self._pools:
-            return self._load(step)
+            return self._load(self._source, step)
         for due in range(step, min(step + _DEPTH + 1, self._end)):
             if due not in self._started:
-                self._started[due] = self._pools[0].submit(_like_here(self._load), due)
-        return self._started.pop(step).result()
+                self._started[due] = self._pools[0].submit(
+                    _like_here(self._load), self._shared, due
+                )
+        try:
+            return self._started.pop(step).result()
+        except _Race:
+            self.close()
+        return self(step)
 
     def close(self, wait: bool = True) -> None:
         for pool in self._pools:
             pool.shutdown(wait=False, cancel_futures=True)
         for pool in self._pools * wait:
             pool.shutdown()
-        self._started.clear()
+        self._pools, self._started = [], {}

@@ -99,12 +99,14 @@ def _sequences(sizes: np.ndarray, names: Sequence[str]) -> np.ndarray:
     if varies.any():
         return varies | (has_axis & ((sizes == sizes[:, [varies.argmax()]]).mean(0) > 0.5))
     if len(set(sizes[0, has_axis])) > 1:
-        found = ", ".join(f"record{names[k]} has {sizes[0, k]}" for k in np.flatnonzero(has_axis))
+        found = ", ".join(
+            f"record{names[k]} has {sizes[0, k]}" for k in np.flatnonzero(has_axis).tolist()
+        )
         raise ValueError(
             f"The parts of the records disagree in length ({found}), and none varies. If some are "
             "of a fixed size, mark them with fixed=, a tree of booleans shaped as a record is."
         )
-    return has_axis
+    return np.asarray(has_axis)
 
 
 def _pad_value(value: object, dtype: np.dtype[np.generic], name: str) -> np.ndarray:
@@ -253,7 +255,7 @@ def by_length(
 
     Guarantee:
         The length that a record is run at, and so its clipped gradient, depends on that record
-        alone. The sample and the noise are those of any other data, and so is ε.
+        alone, or under `by_user` on its user's. The sample, the noise and ε are as for any data.
 
     Example:
         >>> import jax.numpy as jnp, optax, jdp

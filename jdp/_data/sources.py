@@ -319,7 +319,7 @@ def _stack(dataset: PyTree, positions: Iterable[int], name: str, like: PyTree = 
                     f"{name}[0]{key} has {shape}. Pad or crop them to one shape, or pass "
                     "jdp.by_length(records, lengths=...)."
                 )
-        rows.append(row)
+        rows.append([leaf.copy() for leaf in row])  # The dataset may use its buffers again.
 
     columns = [np.stack(column) for column in zip(*rows, strict=True)]
     dtypes = [_native(leaf.dtype) for leaf in jax.tree.leaves(columns if like is None else like)]

@@ -55,8 +55,8 @@ class Slot(NamedTuple):
     spec: PartitionSpec
     views: int = 1
     """The number of random views behind each example, for the report."""
-    is_postponed: bool = False
-    """Whether the node holds no gradient, and the first parameter's has the `Work` to do."""
+    postponed: Hashable = None
+    """If the node holds no gradient, a name for the `Work` that the first parameter's node has."""
 
     @classmethod
     def of(cls, params: Params, views: int = 1) -> list["Slot"]:
@@ -117,7 +117,7 @@ class PerExample(_NotAnArray):
 
     def __repr__(self) -> str:
         form = "dense" if self._gradient.is_dense else "factored"
-        form = "by length" if self._slot.is_postponed else form
+        form = "by length" if self._slot.postponed else form
         return f"PerExample({form}, shape={self._gradient.shape})"
 
 
@@ -195,9 +195,9 @@ def flatten(grads: Grads, caller: str, *kinds: type[Kind]) -> tuple[list[Kind], 
 
 def work_of(nodes: Sequence[Node], caller: str) -> Work | None:
     """What remains to be done, if the nodes are of a batch whose rows differ in length."""
-    postponed = [node._slot.is_postponed for node in nodes]
+    postponed = {node._slot.postponed for node in nodes}
     works = [node._work for node in nodes if isinstance(node, PerExample) and node._work]
-    if any(postponed) and not (all(postponed) and len(works) == 1):
+    if any(postponed) and not len(postponed) == len(works) == 1:
         raise ValueError(
             f"With data from jdp.by_length, {caller} needs the whole result of one call of "
             "per_example_grad. Pass all of it, and pick leaves from what comes back."

@@ -104,10 +104,35 @@ class _Class:
         return picked._replace(mask=is_due.ravel()), jnp.where(is_due, places, total)
 
 
+def _classes(rows: Rows, size: int | None) -> tuple[list[_Class], _Sorted, Array]:
+    lengths, spec = _lengths(rows.examples), mesh.row_spec(rows)
+    microbatches.check_size(size, shards := mesh.row_shards(rows))
+    if shards == 1:
+        shards = math.gcd(len(rows.mask), mesh.automatic_parts(rows), size or 0)
+    sort = functools.partial(_sorted, lengths, shards)
+    kinds = list(map(_Class, range(len(lengths)), lengths, _sizes(rows, lengths, shards, size)))
+    found, most = mesh.automatically(sort, (spec, PartitionSpec()), rows)
+    return kinds, found, most
+
+
+def microbatch_types(rows: Rows) -> list[Rows]:
+    """The shapes and types that `accumulate` passes on for each class, if it is given no size."""
+
+    def firsts(rows: Rows) -> list[Rows]:
+        kinds, found, most = _classes(rows, None)
+        return [
+            mesh.automatically(kind.pick, mesh.row_spec(rows), rows, found, most[0])[0]
+            for kind in kinds
+        ]
+
+    types: list[Rows] = jax.eval_shape(firsts, rows)
+    return types
+
+
 def _put(buffers: PyTree, outputs: PyTree, places: Array) -> PyTree:
     def put(buffer: Array, output: Array) -> Array:
         window = tuple(map(slice, output.shape[1:]))
-        one = jax.vmap(lambda b, x, i: b.at[i, *window].set(x, mode="drop"))
+        one: Function = jax.vmap(lambda b, x, i: b.at[(i, *window)].set(x, mode="drop"))
         return lax.collapse(
             one(*(_by_shard(x, len(places)) for x in (buffer, output)), places), 0, 2
         )
@@ -122,12 +147,8 @@ def accumulate(
 
     Where a row's results have its length, they are padded with zeros to the greatest.
     """
-    lengths, total, spec = _lengths(rows.examples), len(rows.mask), mesh.row_spec(rows)
-    microbatches.check_size(size, shards := mesh.row_shards(rows))
-    if shards == 1:
-        shards = math.gcd(total, mesh.automatic_parts(rows), size or 0)
-    sort = functools.partial(_sorted, lengths, shards)
-    found, most = mesh.automatically(sort, (spec, PartitionSpec()), rows)
+    total, spec = len(rows.mask), mesh.row_spec(rows)
+    kinds, found, most = _classes(rows, size)
     first = jnp.zeros_like(most[0])
 
     def add(kind: _Class, totals: PyTree, turn: Array) -> tuple[PyTree, PyTree, Array]:
@@ -135,7 +156,6 @@ def accumulate(
         more, outputs = one_pass(picked)
         return jax.tree.map(jnp.add, totals, more), outputs, places
 
-    kinds = list(map(_Class, range(len(lengths)), lengths, _sizes(rows, lengths, shards, size)))
     adders = [jax.jit(functools.partial(add, kind)) for kind in kinds]
     types = [jax.eval_shape(adder, zeros, first)[1] for adder in adders]
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, Protocol
 
 import jax
@@ -111,12 +111,17 @@ def _nodes(result: Result, slots: list[Slot], origin: Origin | None) -> list[Per
     return [PerExample(mark, result.gradients[s.place], result.mask, origin, s) for s in slots]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Call:
-    """A loss, in a form that a pytree can compare and hash."""
+def _shapes(rows: Rows) -> Hashable:
+    return tuple(leaf.shape for leaf in jax.tree.leaves(rows))
 
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Traced:
+    """A program for each shape of microbatch, with the places of its constants in their stead."""
+
+    programs: dict[Hashable, tuple[compat.Program, list[int]]]
     loss: Loss
-    has_aux: bool
+    """Only to tell its views: it is not called again."""
 
 
 @jax.tree_util.register_dataclass
@@ -126,13 +131,36 @@ class Postponed(Work):
 
     params: Params
     rows: Rows
-    call: Call = dataclasses.field(metadata={"static": True})
+    constants: list[Array]
+    traced: _Traced = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, loss: Loss, has_aux: bool, params: Params, rows: Rows) -> "Postponed":
+        """Traces the loss now, since what it closes over may have changed by the time it runs."""
+
+        def arrays(params: Params, rows: Rows) -> Result:
+            return compute(loss, has_aux, params, rows)._replace(reasons={})
+
+        programs = {}
+        constants: dict[int, Array] = {}
+        for like in lengths.microbatch_types(rows):
+            program = compat.trace(arrays, params, like)
+            constants |= {id(constant): constant for constant in program.consts}
+            places = {name: place for place, name in enumerate(constants)}
+            own = [places[id(constant)] for constant in program.consts]
+            programs[_shapes(like)] = program._replace(consts=[]), own
+        return cls(params, rows, list(constants.values()), _Traced(programs, loss))
+
+    def compute(self, params: Params, rows: Rows, request: Request | None = None) -> Result:
+        """For one microbatch. No request is carried out."""
+        program, places = self.traced.programs[_shapes(rows)]
+        result: Result = program._replace(consts=[self.constants[k] for k in places])(params, rows)
+        return result
 
     def _each(self, function: Callable[[Result], PyTree]) -> PyTree:
-        def one_pass(rows: Rows) -> tuple[None, PyTree]:
-            return None, function(compute(self.call.loss, self.call.has_aux, self.params, rows))
-
-        return lengths.accumulate(one_pass, None, self.rows, None)[1]
+        return lengths.accumulate(
+            lambda rows: (None, function(self.compute(self.params, rows))), None, self.rows, None
+        )[1]
 
     def for_rows(self, function: Callable[[list[PerExample]], PyTree]) -> PyTree:
         return self._each(lambda result: function(_nodes(result, Slot.of(self.params), None)))
@@ -144,19 +172,17 @@ class Postponed(Work):
         leaves, structure = jax.tree.flatten(self.params)
         mark, mask, nodes = guard(len(self.rows.mask)), self.rows.mask, []
         for leaf, slot in zip(leaves, Slot.of(self.params), strict=True):
-            own = Gradient(np.shape(leaf)), mask, origin, slot._replace(is_postponed=True)
+            own = Gradient(np.shape(leaf)), mask, origin, slot._replace(postponed=self.traced)
             nodes.append(PerExample(mark, *own, _work=None if slot.place else self))
         return jax.tree.unflatten(structure, nodes)
 
 
-def _function(call: Call, needs_values: bool) -> GradFunction:
-    loss, has_aux = call.loss, call.has_aux
-
+def _function(loss: Loss, has_aux: bool, needs_values: bool) -> GradFunction:
     def value_and_grad(params: Params, batch: Examples, *, key: Key | None = None) -> Grads:
         inputs.check_params(params)
         rows, origin = inputs.unpack(batch, key)
         if padded.parts(rows):
-            work = Postponed(params, rows, call)
+            work = Postponed.of(loss, has_aux, params, rows)
             grads, (values, aux) = (
                 work.grads(origin),
                 work.values() if needs_values else (None, None),
@@ -189,7 +215,7 @@ def per_example_value_and_grad(loss: Loss, *, has_aux: bool = False) -> GradFunc
         >>> print(losses)
         [7.  0.5]
     """
-    return _function(Call(loss, has_aux), True)
+    return _function(loss, has_aux, True)
 
 
 def per_example_grad(loss: Loss, *, has_aux: bool = False) -> GradFunction:
@@ -221,7 +247,7 @@ def per_example_grad(loss: Loss, *, has_aux: bool = False) -> GradFunction:
         Li et al., on norms from Gram matrices, arXiv:2110.05679.
         Bu et al., on keeping the factors for the sum, arXiv:2210.00038.
     """
-    return without_value(_function(Call(loss, has_aux), has_aux), has_aux)
+    return without_value(_function(loss, has_aux, has_aux), has_aux)
 
 
 def without_value(value_and_grad: Function, has_aux: bool) -> Function:

@@ -62,9 +62,8 @@ def loader(
             "One call of plan.batches covers every epoch: do not call it again for each."
         )
     is_steady = loading.check_source(source)
-    if readers is None:
-        readers = ahead.threads_for(source) if is_steady else 0
-        readers = readers if readers > 1 or device else 0
+    if readers is None and not (source.is_lazy and is_steady and ahead.is_worth_threads(source)):
+        readers = int(device is not None and not source.is_lazy)
     sampler, nonce = mechanism.sampler, NO_NONCE if found.fixed_secret else keys.agreed(2)
     sample = sampler.of_run(found.key, nonce, len(source))
 

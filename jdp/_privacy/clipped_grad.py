@@ -1,6 +1,7 @@
 """Per-example gradients that are clipped and summed as they are made."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jdp._factored.nodes import Clipped, Node, Slot, assembled, flatten, guard, 
 from jdp._gradients import inputs, lengths, losses, microbatches, per_example
 from jdp._gradients.inputs import Rows
 from jdp._gradients.layerwise import Gradients, Request, Sums
-from jdp._gradients.per_example import Call, Postponed
+from jdp._gradients.per_example import Postponed, Result
 from jdp._privacy import state as private_state
 from jdp._privacy.clipping import Clip, as_rule
 from jdp._privacy.clipping.clipped_sum import Clipper, Tally
@@ -34,7 +35,8 @@ def _bound(rule: Rule, groups: list[Group], state: OptState) -> Array:
 
 
 def _clipped(
-    call: Call,
+    loss: Loss,
+    compute: Callable[[Params, Rows, Request | None], Result],
     rule: Rule,
     size: int | None,
     params: Params,
@@ -42,7 +44,6 @@ def _clipped(
     origin: Origin | None,
     state: OptState,
 ) -> tuple[tuple[Array, PyTree], Grads]:
-    loss, has_aux = call.loss, call.has_aux
     leaves = jax.tree.leaves(params)
     slots, groups = Slot.of(params, losses.view_count(loss)), groups_of(rule, params)
     bound, dtype = _bound(rule, groups, state), working_dtype(*(slot.dtype for slot in slots))
@@ -55,7 +56,7 @@ def _clipped(
         return [total for _, total in sorted((sums | done).items())], counts
 
     def one_pass(rows: Rows) -> tuple[PyTree, PyTree]:
-        found = per_example.compute(loss, has_aux, params, rows, request)
+        found = compute(params, rows, request)
         specs = ([slot.spec for slot in slots], PartitionSpec())
         args = found.gradients, found.sums, found.mask, found.sizes, bound
         return mesh.automatically(finish, specs, *args), (found.values, found.aux)
@@ -80,7 +81,8 @@ def settled(nodes: list[Node], rule: Rule, state: OptState) -> list[Node]:
     work = work_of(nodes, "privatize")
     if not isinstance(work, Postponed):
         return nodes
-    _, grads = _clipped(work.call, rule, None, work.params, work.rows, nodes[0]._origin, state)
+    batch = work.params, work.rows, nodes[0]._origin
+    _, grads = _clipped(work.traced.loss, work.compute, rule, None, *batch, state)
     sums, _ = flatten(grads, "privatize", Clipped)
     return [sums[node._slot.place] for node in nodes]
 
@@ -110,14 +112,15 @@ def clipped_value_and_grad(
             f"microbatch_size must be an integer, but it is {microbatch_size!r}. Only jdp.fit "
             "takes 'auto', since it compiles the whole step."
         )
-    size, call = _checks.optional_integer("microbatch_size", microbatch_size), Call(loss, has_aux)
+    size = _checks.optional_integer("microbatch_size", microbatch_size)
+    compute = functools.partial(per_example.compute, loss, has_aux)
 
     def value_and_grad(
         params: Params, batch: Examples, *, key: Key | None = None, state: OptState = None
     ) -> tuple[PyTree, Grads]:
         inputs.check_params(params)
         rows, origin = inputs.unpack(batch, key)
-        (values, aux), grads = _clipped(call, rule, size, params, rows, origin, state)
+        (values, aux), grads = _clipped(loss, compute, rule, size, params, rows, origin, state)
         return ((values, aux) if has_aux else values), grads
 
     return value_and_grad

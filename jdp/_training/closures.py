@@ -141,6 +141,13 @@ def find(arrays: Sequence[AnyArray], source: Source) -> str | None:
     return None
 
 
+def holds_records(arrays: Sequence[np.ndarray], source: Source) -> bool:
+    """Whether some rows of the arrays are records of the data. It reads private records."""
+    leaves = jax.tree.leaves(source.probe()[1]) if arrays else []
+    pairs = ((x, leaf) for x in arrays for leaf in leaves if x.shape[1:] == leaf.shape[1:])
+    return any(_holds_records(x, _matrix(leaf)) for x, leaf in pairs if leaf[0].size >= _EVIDENCE)
+
+
 def holds_data(arrays: Sequence[AnyArray], data: object) -> bool:
     """Whether one of the arrays is a leaf of the data, or a view of one. It reads no values."""
     own = jax.tree.leaves(data, lambda node: isinstance(node, list))

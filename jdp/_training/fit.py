@@ -117,9 +117,9 @@ def fit(
             that are split over it stay so, and the others are replicated.
         batch_axis: The axis or axes of the mesh that split the batch. By default the one named
             "data", "batch", "dp" or "fsdp", or else the first.
-        readers: The threads that read the next two batches while a step runs. By default one, or
-            16 for a dataset that a short trial finds slow, or none if it fails in threads. Pass 0
-            for a dataset that is not thread-safe, or that changes during the run.
+        readers: The threads that read the next two batches while a step runs. A number vouches that
+            `__getitem__` is thread-safe, and 0 reads each batch when it is due. By default, arrays
+            get one thread. A slow dataset gets 32, and each record is read twice to catch races.
 
     Returns:
         A `FitResult`, with the parameters and the report.

@@ -1,6 +1,7 @@
 """Whole runs of `jdp.keras.fit`: callbacks, logs, checkpoints and refusals."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from gradients.checks import floats
 from optional import package
@@ -141,6 +142,20 @@ def test_a_refusal_names_the_cause_and_spends_nothing(make, options, message, mo
     monkeypatch.setattr(jdp.Plan, "privatize", None)
     with pytest.raises((TypeError, ValueError, jdp.PrivacyWarning), match=message):
         fit(make(), **options)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [(pd.DataFrame(X), pd.Series(DATA[1])), list(zip(*DATA, strict=True))],
+    ids=["frame", "list"],
+)
+def test_a_copy_of_the_training_data_as_validation_data_is_flagged(data):
+    with pytest.raises(jdp.PrivacyWarning, match="holds the training data"):
+        fit(
+            make_model(),
+            data=data,
+            validation_data=(pd.DataFrame(X[:20].copy()), DATA[1][:20].copy()),
+        )
 
 
 def test_another_backend_is_refused(monkeypatch):

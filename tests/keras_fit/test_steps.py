@@ -133,17 +133,26 @@ def test_several_inputs_and_outputs_with_weights_lora_and_frozen_layers():
 
 @pytest.mark.slow
 def test_records_of_different_lengths_train_as_padded_ones_do():
-    def trained(x):
+    def trained(x, public):
         keras.utils.set_random_seed(0)
         body = [layers.Embedding(50, 4, mask_zero=True), layers.GlobalAveragePooling1D()]
         model = keras.Sequential([keras.Input((None,), dtype="int32"), *body, layers.Dense(3)])
         model.compile(keras.optimizers.SGD(RATE), CLASSIFY)
         plan = jdp.Plan(dataset_size=N, batch_size=N, steps=1, noise_multiplier=1, delta=1e-5)
-        jdp.keras.fit(model, (x, LABELS), plan, clip=0.1, secret=0, verbose=0)
-        return model.get_weights()
+        jdp.keras.fit(
+            model,
+            (x, LABELS),
+            plan,
+            clip=0.1,
+            secret=0,
+            verbose=0,
+            validation_data=(public, np.zeros(2)),
+        )
+        return model.get_weights(), np.array(model.history.history["val_loss"])
 
     data = jdp.by_length([row[row > 0] for row in TOKENS], lengths=(2, 4))
-    reference.assert_close(trained(data), trained(TOKENS), 1e-5)
+    public = jdp.by_length([[7], [8, 9]], lengths=(2, 4)), np.array([[7, 0], [8, 9]])
+    reference.assert_close(trained(data, public[0]), trained(TOKENS, public[1]), 1e-5)
 
 
 def test_class_weights_and_a_mixed_policy():

@@ -179,6 +179,20 @@ def test_devices_exchange_no_records(way):
     assert "all-gather" not in compiled.as_text() and "all-to-all" not in compiled.as_text()
 
 
+def test_the_loss_is_read_at_the_call_and_its_gradients_may_leave_a_jit():
+    scales = {}
+
+    @jax.jit
+    def grad(scale, batch):
+        scales["now"] = scale
+        grads = jdp.per_example_grad(lambda *args: scales["now"] * text.loss(*args))(PARAMS, batch)
+        scales["now"] = 0.0
+        return grads
+
+    norms = jax.jit(jdp.norms)(grad(2.0, text.batch()))
+    np.testing.assert_allclose(norms, 2 * np.linalg.norm(ROWS, axis=1), atol=1e-5)
+
+
 def test_it_lowers_for_accelerators_and_is_explained():
     program = jax.export.export(TOTAL, platforms=["cuda", "tpu"])
     assert "callback" not in program(text.batch().examples).mlir_module()
@@ -189,5 +203,7 @@ def test_gradients_cannot_be_taken_apart_or_used_as_arrays():
     grads = per_example(PARAMS, text.batch(), None)
     with pytest.raises(ValueError, match="whole result of one call"):
         jdp.norms(grads["w"])
+    with pytest.raises(ValueError, match="whole result of one call"):
+        jdp.norms(grads | {"w": per_example(PARAMS, text.batch(), None)["w"]})
     with pytest.raises((TypeError, ValueError), match="privatize"):
         optax.sgd(1.0).update(grads, optax.sgd(1.0).init(PARAMS))

@@ -126,7 +126,7 @@ def train():
         under_mesh = [np.asarray(f(placed).key).tolist() for f in (init, init.__wrapped__)]
 
     source, state = Watched([]), FULL.privatize(2.0, secret=7).init(PARAMS)
-    batches = FULL.batches(source, state, sharding=NamedSharding(mesh, P("data")), readers=0)
+    batches = FULL.batches(source, state, sharding=NamedSharding(mesh, P("data")))
     source.read.clear()
     own_rows = sum(int(shard.data.sum()) for shard in next(batches).mask.addressable_shards)
     return {

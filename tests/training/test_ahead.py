@@ -104,6 +104,30 @@ def test_records_are_right_whether_or_not_a_dataset_bears_threads(kind):
     assert not readers()
 
 
+def test_a_race_that_the_trial_missed_never_reaches_a_batch():
+    class Later(Cursor):
+        is_racy = False
+
+        def __getitem__(self, index):
+            return (Cursor if self.is_racy else Slow).__getitem__(self, index)
+
+    iterator = batches(data := Later())
+    found, data.is_racy = [next(iterator)], True
+    assert readers()
+    chex.assert_trees_all_equal([*found, *iterator], list(batches((X, Y))))
+
+
+def test_a_dataset_may_use_one_buffer_for_every_record():
+    class Scratch(Slow):
+        row = np.zeros(3, np.float32)
+
+        def __getitem__(self, index):
+            self.row[:] = X[index]
+            return self.row
+
+    chex.assert_trees_all_equal(list(batches(Scratch(), 2)), list(batches(X, 2)))
+
+
 def test_threads_keep_the_callers_precision():
     with jax.enable_x64(True):
         (batch,) = batches(X.astype(float), 1, readers=2)

@@ -1,0 +1,41 @@
+"""Public validation data: in a form that Keras reads, and checked against the private records."""
+
+import jax
+import numpy as np
+
+from jdp import _slips
+from jdp._data import frames
+from jdp._data.sources import Source
+from jdp._factored import padded
+from jdp._training import closures
+from jdp._types import PyTree
+
+_PRIVATE = (
+    "validation_data holds the training data. Its scores have no noise, so ε covers neither them "
+    "nor what callbacks do with them. Validate on public data, or pass metrics for a noisy loss."
+)
+
+
+def readable(held_out: PyTree) -> PyTree:
+    """The data, with what comes from `by_length` padded to its greatest length."""
+
+    def read(part: PyTree) -> PyTree:
+        if not isinstance(part, Source):
+            return part
+        rows = part.records.take(np.arange(len(part.records)))
+        return padded.without_masks(padded.cut(rows))
+
+    return jax.tree.map(read, held_out, is_leaf=lambda node: isinstance(node, Source))
+
+
+def check(held_out: PyTree, data: object, source: Source) -> list[str]:
+    """Flags training data among it. Returns the warning only if no record was read to find that."""
+    parts = jax.tree.leaves(readable(held_out))
+    arrays = [np.asarray(x) for x in parts if hasattr(x, "__array__") or frames.is_frame(x)]
+    arrays = [x for x in arrays if x.ndim and x.dtype.kind in "biuf"]
+    given = [x for x in jax.tree.leaves(held_out) if hasattr(x, "__len__")]
+    is_same = bool({*map(id, given)} & {*map(id, jax.tree.leaves(data))})
+    is_same = is_same or closures.holds_data(arrays, data)
+    if is_same or closures.holds_records(arrays, source.records):
+        _slips.flag(_PRIVATE)
+    return [_PRIVATE] * is_same
