@@ -37,6 +37,8 @@ ROWS = {
         "DP-SGD, 20 epochs": ({"epochs": 20}, 0.4),
     },
     "pixels": {
+        "BLT, 24 epochs, 6 × 6 filters": ({"noise": "blt", "epochs": 24, "width": 6}, 0.4),
+        "BLT, 24 epochs": ({"noise": "blt", "epochs": 24}, 0.8),
         "BLT, 12 epochs": ({"noise": "blt", "epochs": 12}, 0.8),
         "DP-SGD": ({}, 0.8),
         "Automatic clipping": ({"clip": "automatic"}, 0.8),

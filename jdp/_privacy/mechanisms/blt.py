@@ -8,7 +8,7 @@ import math
 
 from jdp._privacy.accounting import accountant
 from jdp._privacy.accounting.events import LARGEST_MULTIPLIER, Bins, Event, Gaussian
-from jdp._privacy.mechanisms import buffers
+from jdp._privacy.mechanisms import buffer_search, buffers
 from jdp._privacy.mechanisms.balls_in_bins import BallsInBins
 from jdp._privacy.mechanisms.mechanism import Mechanism, calibrated
 from jdp._privacy.mechanisms.settings import Settings
@@ -16,7 +16,11 @@ from jdp._privacy.mechanisms.settings import Settings
 MOST_STEPS = 10**6
 _SAMPLES, _FEWER_SAMPLES = 2**19, 2**16
 _STAGES = 32  # A run in progress is charged up to the end of one of these.
-_SIMULATED = 0.05, 1e3  # Beyond these multipliers, float32 samples would prove nothing more.
+
+
+def _is_simulated(settings: Settings, sigma: float) -> bool:
+    """Beyond these multipliers, float32 samples would prove nothing more than the closed form."""
+    return settings.bins > 1 and 0.05 <= sigma <= 1e3
 
 
 class Blt(Mechanism):
@@ -53,8 +57,7 @@ class Blt(Mechanism):
         event = Bins(
             shifts.tobytes(), self._bins, 1, _SAMPLES if steps == whole else _FEWER_SAMPLES
         )
-        is_simulated = self._bins > 1 and _SIMULATED[0] <= sigma <= _SIMULATED[1]
-        return [event if is_simulated else event.unamplified()]
+        return [event if _is_simulated(self.settings, sigma) else event.unamplified()]
 
     def events(self, steps: int) -> list[Event]:
         return self._events(steps, self.settings.noise_multiplier)
@@ -70,25 +73,22 @@ class Blt(Mechanism):
 
 def with_strategy(settings: Settings, delta: float, copies: int) -> Settings:
     """The settings with the best strategy for their σ. Nearby values of σ share one."""
-    sigma = settings.noise_multiplier
-    is_simulated = delta >= accountant.SMALLEST_SIMULATED_DELTA
-    is_simulated &= _SIMULATED[0] <= sigma <= _SIMULATED[1]
-    near = 2 ** (round(2 * math.log2(sigma)) / 2) if is_simulated else math.inf
-    found = buffers.optimised(settings.steps, settings.bins, min(copies, 2), near, delta)
+    sigma, near = settings.noise_multiplier, None
+    if _is_simulated(settings, sigma) and delta >= accountant.SMALLEST_SIMULATED_DELTA:
+        near = 2 ** (round(2 * math.log2(sigma)) / 2)
+    found = buffer_search.optimised(settings.steps, settings.bins, min(copies, 2), near, delta)
     return settings._replace(strategy=found)
 
 
 def tuned(settings: Settings, epsilon: float, delta: float, copies: int) -> Settings:
     """The settings with a σ that meets a target, and nearly always the strategy of that σ."""
-    from jdp._privacy.accounting import bins
-
+    shape = settings.steps, settings.bins
     sigma = accountant.calibrate(lambda sigma: [Gaussian(1.0, sigma, 1)], epsilon, delta)
-    if delta >= accountant.SMALLEST_SIMULATED_DELTA and _SIMULATED[0] <= sigma <= _SIMULATED[1]:
-        guess = Blt(with_strategy(settings._replace(noise_multiplier=0), delta, copies))
-        spent = bins.estimate(
-            guess.noise.shifts(settings.steps) / sigma, settings.bins, 2**17, delta
+    if _is_simulated(settings, sigma):
+        plain = buffer_search.optimised(*shape, min(copies, 2), None, delta)
+        sigma *= min(
+            max(buffer_search.rough_epsilon(plain, *shape, sigma, delta) / epsilon, 0.1), 1
         )
-        sigma *= min(max(spent / epsilon, 0.1), 1)
     settings = with_strategy(settings._replace(noise_multiplier=sigma), delta, copies)
     settings = calibrated(settings, epsilon, delta)
     again = with_strategy(settings, delta, copies)

@@ -4,9 +4,6 @@ The strategy C has the first column c₀ = 1, cₜ = Σⱼ ωⱼ θⱼ^(t−1), 
 buffer for each j. A strategy is written as its decays θ, and then its weights ω.
 """
 
-import functools
-import itertools
-import math
 from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
@@ -18,10 +15,6 @@ from jdp._privacy.mechanisms.mechanism import Noise
 from jdp._types import Array
 
 Strategy = tuple[float, ...]
-
-_SAMPLES = 2**17  # What a search takes the accountant to draw. Its few samples foretell no more.
-_GAIN = 2e-3  # A move must gain this much, so that rounding does not steer the search.
-_MOST_TRIALS = 120
 
 
 def checked(strategy: object) -> Strategy:
@@ -70,60 +63,7 @@ class Buffers(Noise):
 
     def shape(self, white: Array, past: Array, strategy: Array, step: Array) -> tuple[Array, Array]:
         """The plan's fingerprint fixes the strategy, so the state's copy is not read."""
-        row = self.sensitivity * white - sum(
-            w * past[j] for j, w in enumerate(self._weights.tolist())
-        )
+        earlier = sum(weight * past[j] for j, weight in enumerate(self._weights.tolist()))
+        row = self.sensitivity * white - earlier
         decays = jnp.asarray(self._decays, past.dtype).reshape(-1, *(1,) * row.ndim)
         return row, decays * past + row[None]
-
-
-def _strategy(point: Sequence[float]) -> Strategy:
-    """From the log₂ of each 1 − θ, and then of each ω / √(1 − θ), which vary more freely."""
-    rates, sizes = 2.0 ** np.reshape(point, (2, -1))
-    rates = np.minimum(rates, 1)
-    weights = sizes * np.sqrt(rates)
-    weights /= max(weights.sum() / 0.99, 1)
-    return tuple(
-        [round(1 - float(f"{x:.3g}"), 12) for x in rates] + [float(f"{x:.3g}") for x in weights]
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def optimised(steps: int, bins: int, copies: int, sigma: float, delta: float) -> Strategy:
-    """The strategy with about the least error, for the ε that a multiplier near `sigma` gives.
-
-    A strategy whose ε is 1% higher needs nearly 1% more noise to make up for it. The search moves
-    along a lattice, first without amplification, which is quick, and then with it.
-    """
-    from jdp._privacy.accounting import bins as accounting
-
-    def cost(point: tuple[float, ...], is_amplified: bool) -> float:
-        noise = Buffers(_strategy(point), steps, bins)
-        epsilon = (
-            accounting.estimate(noise.shifts(steps) / sigma, bins, _SAMPLES, delta)
-            if is_amplified
-            else 1
-        )
-        return math.log(noise.error()) / 2 + math.log(epsilon + 1e-9) / (1 + 0.1 / sigma)
-
-    def descend(
-        point: tuple[float, ...], strides: Sequence[float], is_amplified: bool
-    ) -> tuple[float, ...]:
-        costs = {point: cost(point, is_amplified)}
-        for stride in strides:
-            before = None
-            while point != before:
-                before = point
-                for axis, move in itertools.product(range(len(point)), (stride, -stride)):
-                    trial = (*point[:axis], point[axis] + move, *point[axis + 1 :])
-                    if trial not in costs and not (is_amplified and len(costs) > _MOST_TRIALS):
-                        costs[trial] = cost(trial, is_amplified)
-                    if costs.get(trial, math.inf) < costs[point] - _GAIN:
-                        point = trial
-        return point
-
-    slow = float(1 - min(bins, steps).bit_length())
-    start = descend((slow, 0.0) if copies == 1 else (slow, slow // 3, 0.0, -1.0), (1, 0.5), False)
-    return _strategy(
-        descend(start, (1, 0.5, 0.25), True) if sigma < math.inf and bins > 1 else start
-    )
