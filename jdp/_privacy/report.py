@@ -1,7 +1,6 @@
 """The statement of a run's guarantee, as text, HTML and JSON."""
 
 import dataclasses
-import decimal
 import functools
 import html
 import json
@@ -9,6 +8,7 @@ import math
 import textwrap
 
 from jdp._privacy import curve
+from jdp._privacy.accounting.accountant import rounded_up
 from jdp._privacy.mechanisms.settings import Settings
 from jdp._types import Json
 
@@ -26,8 +26,7 @@ def round_up(value: float, digits: int = 3) -> str:
     """A bound in a few significant digits, never below the true one."""
     if math.isinf(value):
         return "∞"
-    rounded = decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(float(value)))
-    return f"{float(rounded):.12g}"
+    return f"{rounded_up(value, digits):.12g}"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)

@@ -93,6 +93,10 @@ def _by_dp_accounting(events: "Sequence[DpEvent]", delta: float) -> Bound:
     return Bound(sum(_by_dp_accounting(part, delta / 2).epsilon for part in parts), "PLD + RDP")
 
 
+def rounded_up(value: float, digits: int) -> float:
+    return float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(float(value))))
+
+
 def calibrate(events_at: Callable[[float], Sequence[Event]], epsilon: float, delta: float) -> float:
     """A noise multiplier at which the events' `bound` is at most `epsilon`, and within 1% of it.
 
@@ -106,7 +110,7 @@ def calibrate(events_at: Callable[[float], Sequence[Event]], epsilon: float, del
     sigma = _search(events_at, epsilon, delta)
     # Stored states are tied to σ. With few digits, it is the same wherever rounding differs.
     for digits in (4, 5):
-        short = float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(sigma)))
+        short = rounded_up(sigma, digits)
         if 0.995 * epsilon <= bound(events_at(short), delta).epsilon <= epsilon:
             return short
     return sigma

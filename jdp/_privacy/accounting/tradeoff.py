@@ -30,7 +30,7 @@ def _from_profile(epsilons: np.ndarray, deltas: np.ndarray) -> Risk:
     """Each (ε, δ) keeps a test under two straight lines."""
     rates, slopes = np.array(FALSE_POSITIVE_RATES)[:, None], np.exp(np.minimum(epsilons, 700))
     lines = np.minimum(slopes * rates + deltas, 1 - (1 - deltas - rates) / slopes)
-    best = np.minimum(lines.min(1), 1).tolist()
+    best = [min(accountant.rounded_up(rate, 5), 1.0) for rate in lines.min(1).tolist()]
     advantage = np.min(np.tanh(epsilons / 2) * (1 - deltas) + deltas, initial=1)
     return Risk(float(advantage), tuple(zip(FALSE_POSITIVE_RATES, best, strict=True)))
 
@@ -75,7 +75,11 @@ def _of_own(events: tuple[Own, ...]) -> Risk:
             last = max(int((deltas <= floor).argmax()), 1) + 1
             mu = _least_mu(epsilons[:last], deltas[:last], mu)
     found = _from_profile(epsilons, np.minimum(deltas, 1))
-    return found._replace(mu=mu * (1 + 1e-4), mu_delta=floor) if is_reached else found
+    return (
+        found._replace(mu=accountant.rounded_up(mu * (1 + 1e-5), 5), mu_delta=floor)
+        if is_reached
+        else found
+    )
 
 
 def of(events: Sequence[Event]) -> Risk:
