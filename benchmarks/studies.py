@@ -180,7 +180,7 @@ def mechanisms(model: str, name: str, seconds: float) -> dict[str, Any]:
     size = len(jax.tree.leaves(data)[0])
 
     def build(**options: Any) -> Step:
-        shape = {"dataset_size": size, "batch_size": size, "steps": 1000}
+        shape = {"dataset_size": size, "batch_size": size, "steps": 1000 + int(50 * seconds)}
         plan = jdp.Plan(noise_multiplier=1, delta=1e-6, **shape, **options)
         tx = optax.chain(plan.privatize(1.0), optax.sgd(1e-3))
         grad, carry = jdp.per_example_grad(loss), [jax.tree.map(jnp.copy, params), tx.init(params)]
@@ -192,8 +192,8 @@ def mechanisms(model: str, name: str, seconds: float) -> dict[str, Any]:
             return [optax.apply_updates(carry[0], updates), state]
 
         def run(steps: int) -> Any:
-            for batch in itertools.islice(batches, steps):
-                carry[:] = update(carry, batch)
+            for _ in range(steps):
+                carry[:] = update(carry, next(batches))
             return jax.block_until_ready(carry)
 
         start = time.perf_counter()

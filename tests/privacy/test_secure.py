@@ -89,3 +89,16 @@ def test_a_secure_budgets_statistics_draw_from_the_operating_system(monkeypatch)
     monkeypatch.setattr(random, "_urandom", random.Random(0).randbytes)
     noise = budget.histogram(np.zeros(64, int), bins=4000, share=1)[1:]
     assert np.std(noise) == pytest.approx(budget.report().statistics_noise, rel=0.05)
+
+
+def test_the_runs_of_a_vmapped_sweep_share_no_noise():
+    plan = toy.plan(secure=True)
+    tx, params = plan.privatize(1.0), jnp.zeros(3)
+    state = tx.init(params)
+    batch = next(plan.batches(np.zeros(plan.dataset_size, "f4"), state))
+
+    def run(params):
+        return tx.update(jdp.per_example_grad(lambda w, x: x * w @ w)(params, batch), state)[0]
+
+    noise = jax.jit(jax.vmap(run))(jnp.zeros((2, 3)))
+    assert np.isfinite(noise).all() and (noise[0] != noise[1]).any()

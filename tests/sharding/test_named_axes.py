@@ -14,7 +14,8 @@ from sharding.layouts import MODELS, ROWS, cases
 import jdp
 
 MAPS = ("checked", "unchecked", "pmap", "vmap")
-PLAN = jdp.Plan(dataset_size=96, batch_size=ROWS, steps=3, noise_multiplier=1.0, delta=1e-5)
+SHAPE = {"dataset_size": 96, "batch_size": ROWS, "steps": 3, "delta": 1e-5}
+PLAN = jdp.Plan(**SHAPE, noise_multiplier=1.0)
 
 
 def over_devices(how, function, kind="explicit"):
@@ -93,6 +94,21 @@ def test_plan_batches_with_keys_microbatches_and_adaptive_clipping(how):
     assert_all_devices_have(
         over_devices(how, functools.partial(plan_update, "data"))(*args), expected
     )
+
+
+@pytest.mark.filterwarnings("ignore:The plan has secure=True")
+@pytest.mark.parametrize("how", cases([], MAPS))
+def test_a_secure_plan_matches_one_device(how):
+    plan, params = jdp.Plan(**SHAPE, noise_multiplier=1.0, secure=True), jnp.ones(3)
+    state = plan.privatize(1.0, secret=7).init(params)
+    batch = next(plan.batches(np.arange(96, dtype="f4"), state))
+
+    def step(axis_name, state, batch):
+        grads = jdp.per_example_grad(lambda w, x: x * w.sum())(params, batch)
+        return plan.privatize(1.0, axis_name=axis_name).update(grads, state)[0]
+
+    found = over_devices(how, functools.partial(step, "data"))(state, batch)
+    assert_all_devices_have(found, jax.jit(functools.partial(step, None))(state, batch))
 
 
 def random_losses(params, batch):

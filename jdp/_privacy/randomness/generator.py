@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdp._types import AnyArray, ArrayLike, PyTree, Words
+from jdp._types import AnyArray, Array, ArrayLike, PyTree, Words
 
 NO_NONCE = np.zeros(2, np.uint32)
 
@@ -62,12 +62,16 @@ class Generator(abc.ABC):
         if isinstance(key, np.ndarray):
             counter = list(np.array([stream, step, *nonce], np.uint32))
             return np.array(self.block(key, counter)[: self.key_words])
+        words = [jnp.asarray(word).astype(jnp.uint32) for word in (int(stream), step, *nonce)]
+        return self._key_on_device(key, words)
+
+    def _key_on_device(self, key: Words, counter: Sequence[Array]) -> Array:
+        """The first `key_words` words of one block."""
         # Lanes that each keep one word compile to one kernel. Stacked scalars take dozens.
         lanes = jnp.arange(self.key_words, dtype=jnp.int32)
-        words = [jnp.asarray(word).astype(jnp.uint32) for word in (int(stream), step, *nonce)]
         # XLA would try to move the broadcast past every round, and log an error when it gives up.
         block = self.block(
-            key, jax.lax.optimization_barrier([jnp.broadcast_to(w, lanes.shape) for w in words])
+            key, jax.lax.optimization_barrier([jnp.broadcast_to(w, lanes.shape) for w in counter])
         )
         return jax.lax.select_n(lanes, *block[: self.key_words])
 
