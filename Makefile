@@ -12,9 +12,10 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(PYTEST) -m "not slow and not exhaustive" $(TESTS)
 
-# Notebooks, examples, the code in the docs, several processes, and killed runs.
+# Notebooks, examples, the code in the docs, several processes, and killed runs. Their time
+# goes to compiling, so they do without LLVM's optimisations. The quick tests keep them.
 test-slow: $(VENV)/.test
-	$(PYTEST) -m slow
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(PYTEST) -m slow
 
 # The remaining combinations of models and meshes, and the benchmarks' own scripts. Not in CI.
 test-exhaustive: $(VENV)/.test

@@ -17,7 +17,7 @@ import jdp
 SLACK = 1.001
 BF16, F16, F32 = jnp.bfloat16, np.float16, np.float32
 UNITS = [("cpu", BF16), ("cpu", F16), ("cuda", BF16), ("cuda", F16), ("cuda", F32), ("tpu", F32)]
-UNITS.append(pytest.param("tpu", F16, marks=pytest.mark.slow))
+UNITS += [("tpu", F16)]
 every_unit = pytest.mark.parametrize(("platform", "dtype"), UNITS)
 T, D = 16, 128
 
@@ -164,17 +164,12 @@ PROGRAMS = [
     ("cuda", BF16, multiple, (16, 16), 2),
     ("cuda", BF16, masked, (16, 16), 1),
     ("cpu", BF16, three_vectors, (8, 8, 8), 2),
-    *(
-        pytest.param(*program, marks=pytest.mark.slow)
-        for program in [
-            ("tpu", F32, decayed, (16, 16), 2),
-            ("cpu", F16, decayed, (16, 16), 2),
-            ("cpu", F32, multiple, (16, 16), 1),
-            ("cpu", F16, masked, (16, 16), 1),
-            ("cpu", F16, tied, (16, 16), 2),
-            ("tpu", F32, three_vectors, (8, 8, 8), 2),
-        ]
-    ),
+    ("tpu", F32, decayed, (16, 16), 2),
+    ("cpu", F16, decayed, (16, 16), 2),
+    ("cpu", F32, multiple, (16, 16), 1),
+    ("cpu", F16, masked, (16, 16), 1),
+    ("cpu", F16, tied, (16, 16), 2),
+    ("tpu", F32, three_vectors, (8, 8, 8), 2),
 ]
 
 
