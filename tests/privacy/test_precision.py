@@ -16,8 +16,15 @@ import jdp
 
 SLACK = 1.001
 BF16, F16, F32 = jnp.bfloat16, np.float16, np.float32
-UNITS = [("cpu", BF16), ("cpu", F16), ("cuda", BF16), ("cuda", F16), ("cuda", F32), ("tpu", F32)]
-UNITS += [("tpu", F16)]
+UNITS = [
+    ("cpu", BF16),
+    ("cpu", F16),
+    ("cuda", BF16),
+    ("cuda", F16),
+    ("cuda", F32),
+    ("tpu", F32),
+    ("tpu", F16),
+]
 every_unit = pytest.mark.parametrize(("platform", "dtype"), UNITS)
 T, D = 16, 128
 

@@ -46,6 +46,11 @@ def test_the_host_and_the_device_derive_the_same_whole_key():
     derived = ChaCha20().derive(key, Stream.NOISE, 3)
     np.testing.assert_array_equal(jax.jit(ChaCha20().derive, static_argnums=1)(key, 1, 3), derived)
     assert len(set(derived)) == 8
+    nonce = np.array([5, 6], np.uint32)
+    np.testing.assert_array_equal(
+        jax.jit(ChaCha20().derive, static_argnums=1)(key, 1, 3, nonce),
+        ChaCha20().derive(key, Stream.NOISE, 3, nonce),
+    )
 
 
 @pytest.mark.parametrize("rate", [0.3, 1.0])
