@@ -97,3 +97,18 @@ def test_patches_and_their_inner_products_are_those_of_a_plain_loop(geometry):
     )
     np.testing.assert_array_equal(np.reshape(cut, patches.shape), patches)
     np.testing.assert_allclose(products, patches @ patches.T, atol=1e-5)
+
+
+def test_a_large_factor_is_taken_a_few_examples_at_a_time():
+    def loss(w, x):
+        return jnp.tanh(x @ w / 64).sum()
+
+    w, x = floats(0, 4096, 40), floats(1, 72, 16, 4096)
+    x *= np.linspace(0.5, 2, len(x), dtype="f4")[:, None, None]  # So that a change of order shows.
+    norms = jax.jit(lambda w, x: jdp.norms(jdp.per_example_grad(loss)(w, x)))
+    assert "f32[4,16,4096]" in norms.lower(w, x).compile().as_text()
+
+    wide = x.astype("f8")
+    cotangents = (1 - np.tanh(wide @ w / 64) ** 2) / 64
+    expected = np.linalg.norm(wide.mT @ cotangents, axis=(1, 2))
+    np.testing.assert_allclose(norms(w, x), expected, rtol=1e-3)

@@ -26,6 +26,10 @@ Result = TypeVar("Result")
 # Below this many entries in a slice, a loop's overhead outweighs the copies.
 _WORTH_A_STEP = 2**16
 
+# An operand of more entries than this has left the cache, and is taken a few examples at a time.
+_LARGE_OPERAND = 2**22
+_EXAMPLES_A_STEP = 4
+
 
 def apart(function: Callable[[], Result]) -> Result:
     """Calls a function so that nothing is fused into it, or out of it.
@@ -97,3 +101,21 @@ def by_layer(function: Callable[[Arrays], Array], arrays: Arrays) -> Array:
         return results
 
     return lax.platform_dependent(arrays, cpu=looped, default=function)
+
+
+def by_examples(product: Callable[[Arrays], Array], arrays: Arrays) -> Array:
+    """`product(arrays)`, for a matrix product whose leading axis is a batch axis of it.
+
+    In JAX 0.10, a float32 product first copies the whole of one operand, on one thread. For short
+    sequences that takes several times as long as the product.
+    """
+    first = jax.tree.leaves(arrays)[0]
+    is_slow = first.dtype == jnp.float32 and first.size > _LARGE_OPERAND
+    if not is_slow or len(first) % _EXAMPLES_A_STEP or not should_loop(arrays, 0):
+        return product(arrays)
+
+    def looped(arrays: Arrays) -> Array:
+        _, results = scan(lambda _, few: (None, product(few)), None, arrays, 0, _EXAMPLES_A_STEP)
+        return lax.collapse(results, 0, 2)
+
+    return lax.platform_dependent(arrays, cpu=looped, default=product)

@@ -172,7 +172,9 @@ def _gram(left: Array, right: Array, mode: MatmulMode, is_same: bool, of_activat
     count = chunk_count(width, max(left.shape[-2], right.shape[-2]), mode, of_activations)
 
     def multiply(sides: Factors) -> Array:
-        return _inner_products(mode, sides) if count == 1 else _in_chunks(mode, sides, count)
+        if count > 1:
+            return _in_chunks(mode, sides, count)
+        return cpu.by_examples(functools.partial(_inner_products, mode), sides)
 
     def multiply_stack(sides: Factors) -> Array:
         if len(sides[0]) == 1:
