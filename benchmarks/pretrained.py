@@ -29,9 +29,14 @@ from torch.utils.data import DataLoader, TensorDataset
 import jdp
 import jdp.torch
 
-EPSILON, DELTA, CLIP = 8.0, 1e-5, 1.0
+EPSILON, DELTA = 8.0, 1e-5
+# About the norm of distilbert's gradients at the start. If every gradient is clipped, nothing pulls
+# the classifier's bias back, and its drift decides the accuracy of a short run.
+CLIP = 6.0
 TRAINING_SIZE = 7680  # A multiple of the batch, so that both libraries sample at the same rate.
 OPACUS_MODES = ("ghost", "hooks")
+# `fit` compiles with these on a CPU. The ordinary step gets them too.
+CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 class Workload(NamedTuple):
@@ -43,7 +48,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "distilbert": Workload("distilbert/distilbert-base-uncased", True, 128, 32, 1e-3),
+    "distilbert": Workload("distilbert/distilbert-base-uncased", True, 128, 32, 2e-3),
     "smollm2": Workload("HuggingFaceTB/SmolLM2-135M", False, 16, 32, 1e-3),
 }
 
@@ -197,7 +202,9 @@ def _jax_step(workload: Workload, batch: dict[str, torch.Tensor], *, private: bo
     def step(carried, constants, given):
         return jax.core.eval_jaxpr(program.jaxpr, constants, *carried, *jax.tree.leaves(given))
 
-    compiled, carried = jax.jit(step, donate_argnums=0), jax.tree.leaves((params, state))
+    options = CPU_OPTIONS if jax.default_backend() == "cpu" else None
+    compiled = jax.jit(step, donate_argnums=0, compiler_options=options)
+    carried = jax.tree.leaves((params, state))
 
     def run(steps: int) -> None:
         for _ in range(steps):
