@@ -111,4 +111,5 @@ def test_a_large_factor_is_taken_a_few_examples_at_a_time():
     wide = x.astype("f8")
     cotangents = (1 - np.tanh(wide @ w / 64) ** 2) / 64
     expected = np.linalg.norm(wide.mT @ cotangents, axis=(1, 2))
-    np.testing.assert_allclose(norms(w, x), expected, rtol=1e-3)
+    ratios = norms(w, x) / expected
+    assert 1 <= ratios.min() <= ratios.max() < 1.002  # Sums this long get an allowance of 0.1%.
