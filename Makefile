@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -rfEs -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-torch test-keras-hub test-exhaustive lint benchmark gpu-compiler check-device
+.PHONY: demo test test-slow torch-env test-torch test-keras-hub test-exhaustive lint benchmark gpu-compiler check-device
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -26,9 +26,11 @@ test-exhaustive: $(VENV)/.test
 # no PyTorch. MARKS=exhaustive runs the remaining architectures, and TORCH= names another release.
 TORCH ?= torch==2.13.0
 MARKS ?= not exhaustive
-test-torch:
-	$(MAKE) .venv-torch/.test-torch VENV=.venv-torch ALSO="$(TORCH)"
+test-torch: torch-env
 	.venv-torch/bin/python -m pytest -q -rfEs -n 2 -m "$(MARKS)" tests/torch_fit
+
+torch-env:
+	$(MAKE) .venv-torch/.test-torch VENV=.venv-torch ALSO="$(TORCH)"
 
 # KerasHub's own tasks. It needs an older Keras than the other tests, and TensorFlow. Not in CI.
 test-keras-hub:

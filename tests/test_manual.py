@@ -104,7 +104,7 @@ def test_a_notebook_runs_and_plots(path, run_notebook):
     assert any("image/png" in output.get("data", ()) for output in run_notebook(path))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_notebook_for_devices_prints_its_table(run_notebook, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     options = "--cases scanned-layers --types bfloat16 --models convolutional --seconds 0"

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from audit.planted import coins_of, first_batch, full_batch, numbered
+from lazy import Lazy
 from optional import package
 
 import jdp
@@ -15,17 +16,6 @@ from jdp._data import fingerprints
 X, Y = np.arange(30, dtype=np.float32).reshape(10, 3) + 1, np.arange(10, dtype=np.uint8)
 CX, CY = -np.arange(120.0).reshape(40, 3) - 1, np.arange(40) + 10
 COINS = coins_of(numbered(40))
-
-
-class Lazy:
-    def __init__(self, x, y):
-        self.x, self.y = x, y
-
-    def __len__(self):
-        return len(self.x)
-
-    def __getitem__(self, position):
-        return self.x[position], self.y[position]
 
 
 def listed(x, y):

@@ -119,7 +119,10 @@ def test_bad_input_ends_with_its_cause(folder, text, options, cause, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [[], ["--lora", "4", "--microbatch-size", "32"]])
+@pytest.mark.parametrize(
+    "options",
+    [[], pytest.param(["--lora", "4", "--microbatch-size", "32"], marks=pytest.mark.exhaustive)],
+)
 def test_private_fine_tuning_lowers_perplexity(folder, text, options, tmp_path, capsys):
     saved = tmp_path / "tuned"
     arguments = [str(text), "--model", str(folder), "--length", "6", "--learning-rate", "1e-2"]

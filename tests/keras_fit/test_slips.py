@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gradients.checks import floats
+from lazy import Lazy
 from optional import package
 
 import jdp
@@ -220,17 +221,6 @@ def test_training_rows_are_found_among_others_or_under_other_labels(flags):
     assert flags(model, twice, 500, validation_data=(shuffled(x[:250]), shuffled(y[:250])))
 
 
-class Records:
-    def __init__(self, x, y):
-        self.x, self.y = x, y
-
-    def __len__(self):
-        return len(self.x)
-
-    def __getitem__(self, position):
-        return self.x[position], self.y[position]
-
-
 class Batches(keras.utils.PyDataset):
     def __init__(self, x, y):
         super().__init__()
@@ -253,7 +243,7 @@ def test_the_container_hides_no_training_data(flags):
         (message,) = flags(model, (frame, series), validation_data=held_out)
         assert ("This is a guess" in message) == is_guess
     assert flags(model, list(zip(x, y, strict=True)), validation_data=[frame, series])
-    assert flags(model, Records(*DATA), validation_data=tuple(map(shuffled, DATA)))
+    assert flags(model, Lazy(*DATA), validation_data=tuple(map(shuffled, DATA)))
     for stream in (lambda: Batches(x, y), lambda: (batch for batch in [Batches(x, y)[1]])):
         assert flags(model, (x, y), validation_data=stream())
         vouched = stream()

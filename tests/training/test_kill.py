@@ -25,11 +25,12 @@ def is_saving(path):
 
 
 @pytest.mark.slow
-def test_twenty_kills(tmp_path):
+@pytest.mark.parametrize("kills", [8, pytest.param(20, marks=pytest.mark.exhaustive)])
+def test_a_run_that_is_killed_many_times_ends_as_an_unbroken_one(kills, tmp_path):
     path, rng, mid_save = tmp_path / "run", random.Random(0), 0
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     command, saved = [sys.executable, tiny_run.__file__, path], 0
-    for attempt in range(20):
+    for attempt in range(kills):
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as child:
             try:
                 assert int(child.stdout.readline()) == saved + 1
@@ -45,7 +46,7 @@ def test_twenty_kills(tmp_path):
         assert committed(path) >= saved
         saved, mid_save = committed(path), mid_save + is_saving(path)
     print(f"{mid_save} kills were in mid-save, and the last left step {saved}.")
-    assert mid_save >= 3 and saved > 0
+    assert mid_save >= kills // 6 and saved > 0
 
     resumed, unbroken = tiny_run.long_run(checkpoint_dir=path), tiny_run.long_run()
     chex.assert_trees_all_equal(resumed.params, unbroken.params)
