@@ -1,5 +1,7 @@
 """Scans over equal layers, gradient checkpoints, and randomness for each example."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -157,3 +159,12 @@ def test_layerdrop_is_drawn_for_each_example():
     is_dropped = np.isclose(found, dropped, atol=1e-5)
     assert (is_dropped != np.isclose(found, kept, atol=1e-5)).all()
     assert is_dropped.mean() == pytest.approx(0.3, abs=0.06)
+
+
+def test_a_scales_gradient_is_summed_over_the_batch_of_one_too():
+    """A sum of products that keeps that axis is 80 times as slow on a CPU."""
+    model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Tanh(), torch.nn.RMSNorm(8))
+    params, loss = jdp.torch.as_function(model, lambda model, x: model(x).tanh().sum())
+    program = jax.make_jaxpr(jax.grad(loss))(params, np.ones((5, 8), "f4"), None)
+    sums = re.findall(r"f32\[([\d,]*8)\] = reduce_sum", str(program))
+    assert sums == ["8"] * 3

@@ -25,6 +25,18 @@ def _clamp(x: Array, low: Array | None, high: Array | None) -> Array:
     return x if high is None else jnp.where(x > high, high, x)
 
 
+def _multiply(x: Array, y: Array) -> Array:
+    """A vector, such as a norm's scale, is first spread along all the axes of a batch of one.
+
+    Its gradient is then summed over the first axis too. A sum of products that leaves that axis in
+    takes XLA 80 times as long on a CPU.
+    """
+    vector, other = sorted((x, y), key=jnp.ndim)
+    if vector.ndim == 1 and other.ndim > 2 and len(other) == 1:
+        x, y = jnp.broadcast_arrays(x, y)
+    return x * y
+
+
 def _softplus(x: Array, beta: Array, threshold: Array) -> Array:
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
 
@@ -57,7 +69,7 @@ _ARITHMETIC: dict[str, Function] = {name: getattr(jnp, name) for name in _AS_IN_
     "erfinv": special.erfinv,
     "hardtanh": lambda x, low, high: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
     "lgamma": special.gammaln,
-    "mul": jnp.multiply,
+    "mul": _multiply,
     "neg": jnp.negative,
     "polar": lambda size, angle: size * jnp.exp(1j * angle),
     "relu": jax.nn.relu,

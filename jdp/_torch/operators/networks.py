@@ -147,7 +147,8 @@ def layer_norm(
     out: Result, x: Array, shape: Sizes, weight: Array | None, bias: Array | None, eps: float
 ) -> Array:
     y = _standardised(x, range(x.ndim - len(shape), x.ndim), eps)
-    return _affine(y, weight, bias, lambda vector: lax.broadcast_to_rank(vector, x.ndim))
+    # Spread along all axes, for the reason that `entrywise._multiply` gives.
+    return _affine(y, weight, bias, lambda vector: jnp.broadcast_to(vector, x.shape))
 
 
 @rule("native_group_norm", results=1)
