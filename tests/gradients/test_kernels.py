@@ -99,13 +99,15 @@ def test_patches_and_their_inner_products_are_those_of_a_plain_loop(geometry):
     np.testing.assert_allclose(products, patches @ patches.T, atol=1e-5)
 
 
-def test_a_large_factor_is_taken_a_few_examples_at_a_time():
-    def loss(w, x):
-        return jnp.tanh(x @ w / 64).sum()
+def wide_layer_norms(w, x):
+    return jdp.norms(jdp.per_example_grad(lambda w, x: jnp.tanh(x @ w / 64).sum())(w, x))
 
+
+def test_on_one_device_a_large_factor_is_taken_a_few_examples_at_a_time(monkeypatch):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
     w, x = floats(0, 4096, 40), floats(1, 72, 16, 4096)
     x *= np.linspace(0.5, 2, len(x), dtype="f4")[:, None, None]  # So that a change of order shows.
-    norms = jax.jit(lambda w, x: jdp.norms(jdp.per_example_grad(loss)(w, x)))
+    norms = jax.jit(wide_layer_norms)
     assert "f32[4,16,4096]" in norms.lower(w, x).compile().as_text()
 
     wide = x.astype("f8")
@@ -113,3 +115,11 @@ def test_a_large_factor_is_taken_a_few_examples_at_a_time():
     expected = np.linalg.norm(wide.mT @ cotangents, axis=(1, 2))
     ratios = norms(w, x) / expected
     assert 1 <= ratios.min() <= ratios.max() < 1.002  # Sums this long get an allowance of 0.1%.
+
+
+def test_a_large_factor_that_only_jit_splits_is_not_gathered():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    layouts = [jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("data"))]
+    types = [jax.ShapeDtypeStruct(shape, "f4") for shape in [(4096, 40), (144, 16, 4096)]]
+    compiled = jax.jit(wide_layer_norms, in_shardings=layouts).lower(*types).compile()
+    assert "all-gather" not in compiled.as_text()

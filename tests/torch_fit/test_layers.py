@@ -161,10 +161,10 @@ def test_layerdrop_is_drawn_for_each_example():
     assert is_dropped.mean() == pytest.approx(0.3, abs=0.06)
 
 
-def test_a_scales_gradient_is_summed_over_the_batch_of_one_too():
+def test_a_scales_gradient_is_summed_in_float32_and_over_the_batch_of_one_too():
     """A sum of products that keeps that axis is 80 times as slow on a CPU."""
     model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.Tanh(), torch.nn.RMSNorm(8))
-    params, loss = jdp.torch.as_function(model, lambda model, x: model(x).tanh().sum())
+    params, loss = unchecked(model.bfloat16(), lambda model, x: model(x.bfloat16()).tanh().sum())
     program = jax.make_jaxpr(jax.grad(loss))(params, np.ones((5, 8), "f4"), None)
-    sums = re.findall(r"f32\[([\d,]*8)\] = reduce_sum", str(program))
-    assert sums == ["8"] * 3
+    sums = re.findall(r"(\w+\[[\d,]*8\]) = reduce_sum", str(program))
+    assert sums == ["f32[8]"] * 3

@@ -111,7 +111,9 @@ def by_examples(product: Callable[[Arrays], Array], arrays: Arrays) -> Array:
     """
     first = jax.tree.leaves(arrays)[0]
     is_slow = first.dtype == jnp.float32 and first.size > _LARGE_OPERAND
-    if not is_slow or len(first) % _EXAMPLES_A_STEP or not should_loop(arrays, 0):
+    # `jit` may split the examples over devices unseen, and slicing would then gather them.
+    can_slice = jax.device_count() == 1 and len(first) % _EXAMPLES_A_STEP == 0
+    if not (is_slow and can_slice and should_loop(arrays, 0)):
         return product(arrays)
 
     def looped(arrays: Arrays) -> Array:

@@ -147,8 +147,8 @@ def layer_norm(
     out: Result, x: Array, shape: Sizes, weight: Array | None, bias: Array | None, eps: float
 ) -> Array:
     y = _standardised(x, range(x.ndim - len(shape), x.ndim), eps)
-    # Spread along all axes, for the reason that `entrywise._multiply` gives.
-    return _affine(y, weight, bias, lambda vector: jnp.broadcast_to(vector, x.shape))
+    # Spread as in `entrywise._multiply`, and widened first so that its gradient is a wide sum.
+    return _affine(y, weight, bias, lambda vector: jnp.broadcast_to(widened(vector), x.shape))
 
 
 @rule("native_group_norm", results=1)
