@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import jdp
 import jdp.torch
+from jdp._training.step import _CPU_OPTIONS
 
 EPSILON, DELTA = 8.0, 1e-5
 # About the norm of distilbert's gradients at the start. If every gradient is clipped, nothing pulls
@@ -35,8 +36,6 @@ EPSILON, DELTA = 8.0, 1e-5
 CLIP = 6.0
 TRAINING_SIZE = 7680  # A multiple of the batch, so that both libraries sample at the same rate.
 OPACUS_MODES = ("ghost", "hooks")
-# `fit` compiles with these on a CPU. The ordinary step gets them too.
-CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 class Workload(NamedTuple):
@@ -202,7 +201,8 @@ def _jax_step(workload: Workload, batch: dict[str, torch.Tensor], *, private: bo
     def step(carried, constants, given):
         return jax.core.eval_jaxpr(program.jaxpr, constants, *carried, *jax.tree.leaves(given))
 
-    options = CPU_OPTIONS if jax.default_backend() == "cpu" else None
+    # Both steps are compiled as `fit` compiles its own.
+    options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
     compiled = jax.jit(step, donate_argnums=0, compiler_options=options)
     carried = jax.tree.leaves((params, state))
 
