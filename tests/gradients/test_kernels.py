@@ -116,6 +116,12 @@ def test_on_one_device_a_large_factor_is_taken_a_few_examples_at_a_time(monkeypa
     ratios = norms(w, x) / expected
     assert 1 <= ratios.min() <= ratios.max() < 1.002  # Sums this long get an allowance of 0.1%.
 
+    # Examples share a step of the loop, and still none can change another's norm.
+    others = np.delete(norms(w, x), 5)
+    for extreme in (np.nan, np.inf, 1e30):
+        x[5] = extreme
+        np.testing.assert_array_equal(np.delete(norms(w, x), 5), others)
+
 
 def test_a_large_factor_that_only_jit_splits_is_not_gathered():
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
